@@ -1,0 +1,1 @@
+"""Benchmarks of operators and of whole training steps, beside their peers."""

@@ -1,0 +1,47 @@
+"""Result files: JSON Lines, one self-contained row per measurement."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fusewire.bench.errors import UsageError
+
+FORMAT = 1
+
+Row = dict[str, Any]
+
+
+@contextlib.contextmanager
+def writer(path: Path | None, overwrite: bool = False) -> Iterator[Callable[[Row], None]]:
+    """Yields a function that writes a row at once, so that an interrupted run keeps what it has measured.
+
+    An existing file is left as it is until there is a row to replace it with.
+    """
+    if path is None:
+        yield lambda row: None
+        return
+    existed = path.exists()
+    if existed and not overwrite:
+        raise UsageError(f"--out {path} exists already: choose another name, or pass --overwrite")
+    try:
+        file = path.open("a", encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"--out {path} cannot be written: {error.strerror}") from None
+    written = 0
+
+    def write(row: Row) -> None:
+        nonlocal written
+        if existed and not written and path.is_file():
+            file.truncate(0)
+        file.write(json.dumps({"format": FORMAT, **row}, allow_nan=False) + "\n")
+        file.flush()
+        written += 1
+
+    try:
+        yield write
+    finally:
+        file.close()
+        if not existed and not written:
+            path.unlink()

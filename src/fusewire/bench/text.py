@@ -1,0 +1,53 @@
+"""Training text, and a tokenizer that needs no download."""
+
+import codecs
+import re
+import sysconfig
+from collections import Counter
+from pathlib import Path
+
+from fusewire.bench.errors import UsageError
+
+_MOST_BYTES = 8 * 2**20
+_PIECE = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def standard_library() -> str:
+    """The source of the top-level modules of Python's standard library: real text that every machine has."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    if not paths:
+        raise UsageError("this Python has no source files for its standard library: pass --text FILE")
+    return "\n".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
+
+
+def read(path: Path) -> str:
+    """The first 8 MiB of a text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES)
+    except OSError as error:
+        raise UsageError(f"--text {path} cannot be read: {error.strerror}") from None
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < _MOST_BYTES)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"--text {path} is not {encoding} text (at byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"--text {path} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def tokenize(text: str, vocabulary_size: int) -> list[int]:
+    """Ids below 256 are bytes. The rest are the text's most frequent words and runs of spaces or signs."""
+    pieces = _PIECE.findall(text)
+    frequent = Counter(pieces).most_common(max(vocabulary_size - 256, 0))
+    ids = {piece: [256 + rank] for rank, (piece, _) in enumerate(frequent)}
+    return [token for piece in pieces for token in ids.get(piece) or piece.encode()]

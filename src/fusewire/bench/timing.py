@@ -1,0 +1,106 @@
+"""Timers. Contenders take turns, so that a change in the machine's speed falls on all of them alike."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import torch
+
+# The stages of one run, such as forward and backward. Each is timed, and gets the result of the one before.
+Stages = Sequence[Callable[[Any], Any]]
+
+_FLUSH_BYTES = 256 * 2**20
+_SLEEP_CYCLES_PER_SECOND = 2e9
+_LEAST_REPEATS, _MOST_REPEATS = 15, 101
+_SECONDS_PER_CONTENDER = 0.1
+
+
+class Timing(TypedDict):
+    """The median in microseconds, and the interquartile range as a share of it."""
+
+    us: float
+    spread: float
+
+
+def summarise(samples: Sequence[float]) -> Timing:
+    low, median, high = statistics.quantiles(samples, n=4)
+    return {"us": round(median, 3), "spread": round((high - low) / median, 4)}
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def time_stages(contenders: Mapping[str, Stages], device: torch.device) -> dict[str, list[Timing]]:
+    """Each stage's time: on a GPU the device's, with a cold L2 and no launch cost; elsewhere the wall's."""
+    rehearsals = {name: _rehearse(stages, device) for name, stages in contenders.items()}
+    repeats = {
+        name: min(max(round(_SECONDS_PER_CONTENDER / (total + 1e-3)), _LEAST_REPEATS), _MOST_REPEATS)
+        for name, (_, total) in rehearsals.items()
+    }
+    samples: dict[str, list[list[float]]] = {name: [] for name in contenders}
+    for repeat in range(max(repeats.values(), default=0)):
+        for name, stages in contenders.items():
+            if repeat < repeats[name]:
+                on_gpu = device.type == "cuda"
+                run = _by_events(stages, device, rehearsals[name][0]) if on_gpu else _by_clock(stages, device)
+                samples[name].append(run)
+    return {name: [summarise(stage) for stage in zip(*runs, strict=True)] for name, runs in samples.items()}
+
+
+def time_host(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Timing]:
+    """The time that a call keeps the host busy, in bursts short enough never to fill the GPU's queue."""
+    burst = 10
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_LEAST_REPEATS):
+        for name, call in calls.items():
+            call()
+            synchronize(device)
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            samples[name].append((time.perf_counter() - start) * 1e6 / burst)
+    return {name: summarise(found) for name, found in samples.items()}
+
+
+def _rehearse(stages: Stages, device: torch.device) -> tuple[float, float]:
+    """Warm up, and return the seconds that the host and the whole run take."""
+    for _ in range(2):
+        synchronize(device)
+        start = time.perf_counter()
+        functools.reduce(lambda value, stage: stage(value), stages, None)
+        host = time.perf_counter() - start
+        synchronize(device)
+    return host, time.perf_counter() - start
+
+
+@functools.cache
+def _flush_buffer(device: torch.device) -> torch.Tensor:
+    return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+
+
+def _by_events(stages: Stages, device: torch.device, host_seconds: float) -> list[float]:
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in stages]
+    # The device sleeps while the host queues the whole run.
+    torch.cuda._sleep(int(min(2 * host_seconds + 3e-4, 0.05) * _SLEEP_CYCLES_PER_SECOND))
+    value = None
+    for stage, (start, end) in zip(stages, events, strict=True):
+        _flush_buffer(device).zero_()
+        start.record()
+        value = stage(value)
+        end.record()
+    synchronize(device)
+    return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+
+def _by_clock(stages: Stages, device: torch.device) -> list[float]:
+    value, times = None, []
+    for stage in stages:
+        start = time.perf_counter()
+        value = stage(value)
+        synchronize(device)
+        times.append((time.perf_counter() - start) * 1e6)
+    return times

@@ -1,0 +1,35 @@
+"""The `fusewire` command. Exit status: 0 done, 1 a wrong result, 2 bad usage or input."""
+
+import sys
+
+import typer
+
+from fusewire.bench.errors import UsageError
+from fusewire.cli import bench, compare, info
+from fusewire.runtime import backends
+
+app = typer.Typer(
+    help="Fused kernels that make PyTorch transformers train faster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(compare.compare)
+app.command()(bench.bench)
+app.command()(info.info)
+
+
+@app.callback()
+def _check_environment() -> None:
+    try:
+        backends.forced()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def main() -> None:
+    try:
+        app()
+    except (UsageError, backends.BackendError) as error:
+        print(f"fusewire: {error}", file=sys.stderr)
+        sys.exit(2)

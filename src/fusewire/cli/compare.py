@@ -1,0 +1,51 @@
+"""`fusewire compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusewire.bench import compare as comparing
+from fusewire.bench import machine, results, tables
+from fusewire.bench.errors import UsageError
+from fusewire.bench.models import PRESETS
+from fusewire.cli import display, options
+
+
+def compare(
+    model: Annotated[
+        str | None,
+        typer.Argument(help=f"A hub name, a folder, or a preset: {', '.join(PRESETS)}. By default one that fits."),
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text to train on. By default, Python's standard library.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Training steps.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Sequences or images per step.")] = None,
+    length: Annotated[int | None, typer.Option(min=2, help="Tokens per sequence.")] = None,
+    device: options.Device = None,
+    out: options.Out = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Train a model with and without fusewire from the same weights. Fails if the losses part."""
+    with results.writer(out, overwrite) as write:
+        comparison = comparing.prepare(
+            model, machine.pick_device(device), text, None, steps=steps, batch_size=batch_size, length=length
+        )
+        contenders = {}
+        for name in ("eager", comparing.OURS):
+            with display.progress(name, comparison.recipe.steps) as advance:
+                contenders[name] = comparing.run(comparison, name, lambda loss: advance(f"loss {loss:.4f}"))
+        row = comparing.row(comparison, contenders)
+        write(row)
+    display.show(tables.training_table(row))
+
+    gap = comparing.loss_gap(contenders)
+    if gap is None and contenders["eager"]["status"] != "ok":
+        raise UsageError(f"{comparison.recipe.name} does not train here without fusewire, so nothing was compared")
+    if gap is None:
+        raise typer.Exit(1)
+    if gap > comparing.LOSS_TOLERANCE:
+        typer.echo(f"The losses part: they differ by {gap:.2%}, more than {comparing.LOSS_TOLERANCE:.0%}.", err=True)
+        raise typer.Exit(1)
+    typer.echo(f"The losses agree: they differ by {gap:.3%}.")

@@ -1,0 +1,1 @@
+"""One folder per operator: signature, reference, kernels and cases."""

@@ -1,0 +1,81 @@
+"""LayerNorm and RMSNorm on Triton."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewire.ops.norm import kernels
+from fusewire.ops.norm.outputs import allocate, allocate_gradients
+from fusewire.primitives import row_plans
+from fusewire.primitives.fold import fold, overlaps
+from fusewire.primitives.row_launch import RowLaunch
+from fusewire.runtime import devices
+from fusewire.runtime.dropout import threshold_and_scale
+from fusewire.runtime.operator import Tensors
+from fusewire.runtime.tensors import dense, zero_all
+
+
+def _inner_multiple(inner: int) -> int:
+    return 0 if inner == 1 else 1 if inner % 8 else 8
+
+
+@functools.cache
+def _forward_plan(device: int, width: int, inner_multiple: int, item: int, center: bool) -> RowLaunch:
+    tiling = row_plans.one_pass(devices.gpu(device), width, item, inner_multiple)
+    return RowLaunch(kernels.forward, device, tiling, center, terms=1 + center)
+
+
+@functools.cache
+def _backward_plan(device: int, width: int, inner_multiple: int, item: int, center: bool, inputs: int) -> RowLaunch:
+    gpu = devices.gpu(device)
+    tiling = row_plans.accumulating(gpu, width, item, inner_multiple, inputs, accumulators=1 + center)
+    return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center, persistent=True)
+
+
+def forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, seed: Tensor | None, *options: Any
+) -> Tensors:
+    outputs = allocate(x, residual, weight, bias, seed, *options)
+    width, inner, center, eps, weight_offset, dropout_p, _, _ = options
+    count = x.numel()
+    if count:
+        launch = _forward_plan(x.get_device(), width, _inner_multiple(inner), x.element_size(), center)
+        tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs)
+        launch(tensors, count // width, inner, eps, weight_offset, *threshold_and_scale(dropout_p))
+    else:
+        for statistic in outputs[2:]:
+            if statistic is not None:
+                statistic.fill_(math.nan)
+    return outputs
+
+
+def backward(
+    x: Tensor,
+    dy: Tensor,
+    dsum: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    *options: Any,
+) -> Tensors:
+    gradients = allocate_gradients(x, dy, dsum, weight, bias, seed, *options)
+    width, inner, center, eps, weight_offset, dropout_p = options[:6]
+    dweight, dbias = gradients[2:]
+    if not x.numel():
+        zero_all(dweight, dbias)
+        return gradients
+
+    device, rows = x.get_device(), x.numel() // width
+    item = max(x.element_size(), dy.element_size())
+    launch = _backward_plan(device, width, _inner_multiple(inner), item, center, 2 if dsum is None else 3)
+    split = 0 if dweight is None else width
+    columns = split if dbias is None else split + width
+    partial = x.new_empty((launch.walkers(rows), columns), dtype=torch.float32) if columns else None
+    tensors = (x.contiguous(), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients, partial)
+    launch(tensors, rows, inner, eps, weight_offset, *threshold_and_scale(dropout_p))
+    if partial is not None:
+        fold(device, partial, split, dweight, dbias)
+    return gradients

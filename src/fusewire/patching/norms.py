@@ -1,0 +1,153 @@
+"""The rule for norms: any module without children whose forward proves to be one of our formulas."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewire import nn as fused
+from fusewire.patching import probe
+from fusewire.patching.fusion import ATTRIBUTES, Fusion, LeaveAlone
+from fusewire.patching.norm_formulas import Formula
+from fusewire.runtime import autocast
+from fusewire.runtime.backends import KERNEL_DTYPES
+from fusewire.runtime.operator import is_plain
+
+_COMMON_EPS = (1e-5, 1e-6, 1e-8, 1e-12)
+# From where any epsilon dominates to where a clamp would show.
+_MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 30.0, 1e3)
+_MOST_OTHER_DIMENSIONS = 4
+_PROBE_WIDTH = 24
+_NOT_SETTINGS = {*vars(nn.Module()), *ATTRIBUTES}
+_OUR_FORWARDS = (fused.LayerNorm.forward, fused.RMSNorm.forward, fused.PolyNorm.forward)
+_TORCH_FORWARDS = {
+    nn.LayerNorm.forward: Formula("layer_norm", "weight", "bias", "eps"),
+    nn.RMSNorm.forward: Formula("rms_norm", "weight", None, "eps"),
+}
+
+# What a probe found: the formula, and the input ranks at which it held.
+Finding = tuple[Formula, tuple[int, ...]]
+
+
+class NormFusion(Fusion):
+    def __init__(self, formula: Formula, shape: tuple[int, ...] | None, ranks: tuple[int, ...] | None) -> None:
+        self.label = formula.label
+        self.formula = formula
+        self.shape = shape
+        self.ranks = ranks
+        self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
+
+    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return "it was not called with one positional tensor"
+        x = args[0]
+        weight, bias, _ = self.formula.arguments(module)
+        for tensor in (x, weight, bias):
+            if tensor is not None and (not is_plain(tensor) or tensor.dtype not in KERNEL_DTYPES):
+                return f"no kernel takes a {type(tensor).__name__} of {tensor.dtype}"
+        if x.is_nested:
+            return "no kernel takes a nested tensor"
+        if self.ranks is not None and x.ndim not in self.ranks:
+            return f"its formula is not confirmed for inputs of {x.ndim} dimensions"
+        if self.shape is not None:
+            start = self._start(x)
+            if x.shape[start : start + len(self.shape)] != self.shape:
+                return "its input does not have the normalised shape that it had when it was patched"
+        return None
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        x = args[0]
+        shape = self.shape or (x.shape[-1],)
+        return self.formula.run(module, x, shape, self._dtype(module, x, shape))
+
+    def _start(self, x: Tensor) -> int:
+        return self.formula.axis or x.ndim - len(self.shape or (1,))
+
+    def _dtype(self, module: nn.Module, x: Tensor, shape: tuple[int, ...]) -> torch.dtype:
+        """Norms differ in where they cast, so the module's own forward is asked, once per mix of dtypes."""
+        weight = self.formula.arguments(module)[0]
+        key = (x.dtype, None if weight is None else weight.dtype, autocast.active_dtype(x), x.is_cuda)
+        compiling = torch.compiler.is_compiling()
+        if not compiling and key in self._dtypes:
+            return self._dtypes[key]
+        start = self._start(x)
+        with torch.no_grad():
+            row = x.new_ones((1,) * start + shape + (1,) * (x.ndim - start - len(shape)))
+            dtype = type(module).forward(module, row).dtype
+        if not compiling:
+            self._dtypes[key] = dtype
+        return dtype
+
+
+def match(module: nn.Module, findings: dict[Any, Any]) -> Fusion | None:
+    """A fusion if this is a norm. `findings` spares identical modules their probes."""
+    forward = type(module).forward
+    if forward in _TORCH_FORWARDS:
+        return NormFusion(_TORCH_FORWARDS[forward], tuple(module.normalized_shape), None)  # type: ignore[arg-type]
+    if forward in _OUR_FORWARDS:
+        raise LeaveAlone("it is already a fusewire module")
+    if module._modules or not ("norm" in type(module).__name__.lower() or _eps_names(module)):
+        return None
+    parameters = dict(module.named_parameters())
+    if len(parameters) > 2 or any(buffer is not None for buffer in module._buffers.values()):
+        raise LeaveAlone("it holds tensors besides a weight and a bias")
+
+    settings = sorted((name, repr(value)) for name, value in vars(module).items() if name not in _NOT_SETTINGS)
+    key = (type(module), *settings, *((name, parameter.shape) for name, parameter in parameters.items()))
+    if key not in findings:
+        with probe.isolated():
+            findings[key] = _find_formula(probe.stand_in(module))
+    if findings[key] is None:
+        raise LeaveAlone("its forward matched neither LayerNorm, RMSNorm nor PolyNorm on a test input")
+    formula, ranks = findings[key]
+    return NormFusion(formula, _shape(module, formula), ranks)
+
+
+def _eps_names(module: nn.Module) -> list[str]:
+    return [name for name, value in vars(module).items() if "eps" in name.lower() and type(value) is float]
+
+
+def _shape(module: nn.Module, formula: Formula) -> tuple[int, ...] | None:
+    """The normalised shape, or None for the last dimension at any width."""
+    if formula.kind == "poly_norm":
+        return None
+    if formula.weight is not None:
+        return tuple(getattr(module, formula.weight).shape)
+    declared = getattr(module, "normalized_shape", None)
+    return tuple(declared) if isinstance(declared, (tuple, list)) else None
+
+
+def _candidates(module: nn.Module) -> Iterator[Formula]:
+    shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    epsilons: list[str | float] = [*_eps_names(module), *_COMMON_EPS]
+    for eps, names in itertools.product(epsilons, itertools.permutations(shapes)):
+        weight, bias = (*names, None, None)[:2]
+        if weight and shapes[weight] == (3,) and (not bias or shapes[bias] in ((), (1,))):
+            yield Formula("poly_norm", weight, bias, eps)
+        if weight and (not shapes[weight] or (bias and shapes[bias] != shapes[weight])):
+            continue
+        for axis, offset in itertools.product((None, 1) if weight else (None,), (0.0, 1.0) if weight else (0.0,)):
+            yield Formula("layer_norm", weight, bias, eps, offset, axis)
+            if not bias:
+                yield Formula("rms_norm", weight, None, eps, offset, axis)
+
+
+def _find_formula(twin: nn.Module) -> Finding | None:
+    for formula in _candidates(twin):
+        shape = _shape(twin, formula) or (_PROBE_WIDTH,)
+        ours = functools.partial(formula.reference, twin, shape=shape)
+        # A forward may branch on its input's rank, so each rank is confirmed on its own.
+        inputs = (_probe_input(shape, others, formula.axis) for others in range(1, _MOST_OTHER_DIMENSIONS + 1))
+        ranks = tuple(x.ndim for x in inputs if probe.agrees(twin, ours, x))
+        if len(ranks) > 1 or (ranks and ranks[0] > len(shape) + 1):  # One other dimension cannot show the axis.
+            return formula, ranks
+    return None
+
+
+def _probe_input(shape: tuple[int, ...], others: int, axis: int | None) -> Tensor:
+    middle = (2,) * (others - 1)
+    x = probe.random(len(_MAGNITUDES), *(middle + shape if axis is None else shape + middle)) + 0.5
+    return x * torch.tensor(_MAGNITUDES, dtype=x.dtype).view(-1, *[1] * (x.ndim - 1))

@@ -1,0 +1,77 @@
+"""Confirming a formula: a module's own forward against ours, on a small stand-in with random parameters.
+
+A module's real parameters prove little (a weight of ones hides most formulas), and may be sharded or on
+the meta device.
+"""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+# Tight enough to tell n from n - 1 in the variance of a row of 100,000.
+_OUTPUT_TOLERANCE = 3e-6
+_GRADIENT_TOLERANCE = 1e-3
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Seeded float32 on the CPU with gradients on, leaving the caller's random state and modes as they were."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.float32)
+
+
+def stand_in(module: nn.Module) -> nn.Module:
+    """A shallow copy of a module without children, with random parameters of its own."""
+    twin = copy.copy(module)
+    twin._parameters = {
+        name: None if parameter is None else nn.Parameter(random(*parameter.shape))
+        for name, parameter in module._parameters.items()
+    }
+    return twin
+
+
+def agrees(twin: nn.Module, ours: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Whether `twin`'s own forward and `ours` give the same output and gradients, in training and evaluation.
+
+    Each slice of `x` along its first dimension is judged at its own magnitude.
+    """
+    x = x.detach().requires_grad_()
+    leaves = [x, *twin.parameters()]
+    expected = ours(x)
+    for training in (True, False):
+        twin.training = training
+        try:
+            found = type(twin).forward(twin, x)
+            if not isinstance(found, Tensor) or found.shape != expected.shape:
+                return False
+            if not _close(found.unbind(), expected.unbind(), _OUTPUT_TOLERANCE):
+                return False
+            grad = random(*expected.shape)
+            dx, *dparameters = torch.autograd.grad(found, leaves, grad)
+        except Exception:  # Whatever its forward rejects, it does not compute our formula there.
+            return False
+        our_dx, *our_dparameters = torch.autograd.grad(expected, leaves, grad, retain_graph=True)
+        if not _close([*dx, *dparameters], [*our_dx, *our_dparameters], _GRADIENT_TOLERANCE):
+            return False
+    return True
+
+
+def _close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+    return all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True))

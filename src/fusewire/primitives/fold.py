@@ -1,0 +1,81 @@
+"""The second pass of a parameter gradient: per-program partial sums, added in a fixed order.
+
+A row of the partial sums holds `FIRST` values of one gradient and then `SECOND` of another.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from fusewire.runtime import devices
+from fusewire.runtime.launch import Launch, kernel
+
+
+@triton.jit
+def release_fold(OVERLAP: tl.constexpr):
+    """Let the fold be scheduled while this kernel runs, which hides its launch (Hopper and later)."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def store_partial(partial_ptr, gradient_ptr, value, column, mask, program, programs, START, STRIDE):
+    """Write one program's share of a gradient. A lone program writes the gradient itself, and no fold follows."""
+    if programs == 1:
+        tl.store(gradient_ptr + column, value.to(gradient_ptr.dtype.element_ty), mask)
+    else:
+        tl.store(partial_ptr + program.to(tl.int64) * STRIDE + START + column, value, mask)
+
+
+@kernel
+def _fold(
+    partial_ptr,
+    first_ptr,
+    second_ptr,
+    count: tl.int32,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    totals = tl.zeros((ROWS, BLOCK), tl.float32)
+    if OVERLAP:
+        gdc_wait()
+    for first_row in range(0, count, ROWS):
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        mask = (row < count) & (column < FIRST + SECOND)[None, :]
+        totals += tl.load(partial_ptr + row.to(tl.int64) * (FIRST + SECOND) + column[None, :], mask, other=0.0)
+    total = tl.sum(totals, 0)
+    if first_ptr is not None:
+        tl.store(first_ptr + column, total.to(first_ptr.dtype.element_ty), column < FIRST)
+    if second_ptr is not None:
+        mask = (column >= FIRST) & (column < FIRST + SECOND)
+        tl.store(second_ptr + column - FIRST, total.to(second_ptr.dtype.element_ty), mask)
+
+
+def overlaps(gpu: devices.Gpu) -> bool:
+    return gpu.capability >= 90
+
+
+@functools.cache
+def _plan(device: int, first: int, second: int) -> tuple[Launch, int]:
+    total = first + second
+    block = min(triton.next_power_of_2(total), 8 if total <= 2048 else 32)
+    overlap = overlaps(devices.gpu(device))
+    options = {"launch_pdl": True} if overlap else {}
+    return Launch(_fold, first, second, 8192 // block, block, overlap, num_warps=8, **options), -(-total // block)
+
+
+def fold(
+    device: int, partial: torch.Tensor, split: int, first: torch.Tensor | None, second: torch.Tensor | None
+) -> None:
+    """Sum `partial`'s rows: columns before `split` into `first`, the rest into `second`."""
+    count, total = partial.shape
+    if count > 1:
+        launch, programs = _plan(device, split, total - split)
+        launch(device, programs, (partial, first, second), count)

@@ -1,0 +1,33 @@
+"""How a row kernel divides its work: the constant that every row kernel is compiled with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program works on `rows` rows at a time, as `chunks` blocks of `block` columns held in registers.
+
+    Several blocks fit widths that are no power of two, and keep a narrow row's sums inside few threads.
+    A row longer than `block * chunks` is cut into segments, and takes two launches: one collects each
+    segment's sums, the other applies their totals.
+    """
+
+    width: int
+    rows: int
+    block: int
+    chunks: int
+    warps: int
+    # Programs per processor, for kernels that loop over tiles.
+    residents: int = 1
+    # Depth of the loop's software pipeline.
+    stages: int = 1
+    # Ask for the next tile in L2 while working on this one (Hopper and later).
+    prefetch: bool = False
+    # Read the row again from the cache after its sums, where the registers cannot keep it.
+    reload: bool = False
+    # 0: a row's elements are adjacent. Otherwise they lie `inner` apart, and this number divides `inner`.
+    inner_multiple: int = 0
+
+    @property
+    def segments(self) -> int:
+        return -(-self.width // (self.block * self.chunks))

@@ -1,0 +1,1 @@
+"""Back-end choice, operator registration, cached launches and device facts."""

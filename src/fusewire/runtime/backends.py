@@ -1,0 +1,77 @@
+"""Which back end serves a call."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import torch
+
+NAMES = ("triton", "cpu", "reference")
+KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+
+# Triton reads this variable once, when it is imported, and so do we.
+INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# Process-wide, not per thread: checkpointing reruns forward on autograd's own threads.
+_forced: str | None = os.environ.get("FUSEWIRE_BACKEND") or None
+
+
+class BackendError(RuntimeError):
+    """A forced back end cannot serve a call."""
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force the back end `"triton"`, `"cpu"` or `"reference"` for the whole process, inside a `with` block.
+
+    A call that it cannot serve raises. Backward always uses the back end that served forward.
+    """
+    global _forced
+    if name not in NAMES:
+        raise ValueError(f"name must be one of {NAMES}, got {name!r}")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def forced() -> str | None:
+    """The back end that `backend` or FUSEWIRE_BACKEND forces, if any."""
+    if _forced is not None and _forced not in NAMES:
+        raise ValueError(f"FUSEWIRE_BACKEND must be one of {NAMES}, got {_forced!r}")
+    return _forced
+
+
+def why_not(name: str, device_type: str) -> str | None:
+    """Why a back end cannot serve tensors on this kind of device, or None if it can."""
+    if name == "triton":
+        if not _HAS_TRITON:
+            return "Triton is not installed (it comes with CUDA and ROCm builds of torch)"
+        if device_type != "cuda" and not (INTERPRETING and device_type == "cpu"):
+            return f"it needs GPU tensors, got {device_type} (TRITON_INTERPRET=1 lets it take CPU tensors, slowly)"
+    elif name == "cpu":
+        return "this release has no native CPU kernels"
+    return None
+
+
+def choose(tensor: torch.Tensor, obstacle: str | None = None) -> str:
+    """The back end for a call on `tensor`'s device. `obstacle` says why no kernel can take this call."""
+    if _forced is None:
+        return "triton" if obstacle is None and tensor.is_cuda and _HAS_TRITON else "reference"
+    if forced() != "reference":
+        reason = why_not(_forced, tensor.device.type) or obstacle
+        if reason is not None:
+            raise BackendError(f"the forced back end {_forced!r} cannot serve this call: {reason}")
+    return _forced
+
+
+def describe(device_type: str) -> str:
+    """In words, what serves ordinary calls on this kind of device."""
+    if forced() is not None:
+        return f"the {_forced} back end (forced)"
+    name = "triton" if device_type == "cuda" else "cpu"
+    reason = why_not(name, device_type)
+    return f"the {name} back end" if reason is None else f"the reference, in plain PyTorch: {reason}"

@@ -1,0 +1,102 @@
+"""Cached Triton launches. Everything that leans on Triton's internals is in this file."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fusewire.runtime.backends import INTERPRETING
+
+_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit` for a kernel that `Launch` starts.
+
+    Its arguments are pointers, then scalars annotated with a Triton dtype, then constants. No scalar
+    specialises, so a new row count never compiles anything.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[p.name for p in parameters if isinstance(p.annotation, tl.dtype)])
+
+
+class _Bundle:
+    """A frozen dataclass as one kernel constant, whose fields and properties are constants in turn."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        for name in dir(source):
+            if not name.startswith("_"):
+                setattr(self, name, tl.constexpr(getattr(source, name)))
+
+    def __repr__(self) -> str:  # Triton keys its caches on this.
+        return "_".join(map(str, (type(self._source).__name__, *dataclasses.astuple(self._source))))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bundle) and self._source == other._source
+
+    def __hash__(self) -> int:
+        return hash(self._source)
+
+
+class Launch:
+    """A kernel with its constants and compiler options fixed, started without Triton's argument binding."""
+
+    def __init__(self, kernel: Any, *constants: object, **options: object) -> None:
+        self.kernel = kernel
+        self.constants = tuple(_Bundle(c) if dataclasses.is_dataclass(c) else c for c in constants)
+        self.options = options
+        self._compiled: dict[tuple[object, ...], tuple[Any, Any, Any] | None] = {}
+
+    def __call__(self, device: int, programs: int, tensors: Sequence[torch.Tensor | None], *scalars: float) -> None:
+        """Start `programs` programs on the current stream of GPU `device`."""
+        if INTERPRETING:
+            self._through_triton(programs, tensors, scalars)
+            return
+        if device != _current_device():
+            with torch.cuda.device(device):
+                self(device, programs, tensors, *scalars)
+            return
+
+        # Triton compiles per dtype and per 16-byte alignment of each pointer.
+        variant: list[object] = [device]
+        pointers: list[int | None] = []
+        for tensor in tensors:
+            if tensor is None:
+                variant.append(None)
+                pointers.append(None)
+            else:
+                pointer = tensor.data_ptr()
+                variant.append((tensor.dtype,) if pointer & 15 else tensor.dtype)
+                pointers.append(pointer)
+        key = tuple(variant)
+
+        direct = self._compiled.get(key)
+        if direct is not None:
+            run, function, metadata = direct
+            stream = _current_stream(device)
+            try:
+                run(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *scalars, *self.constants)
+                return
+            except TypeError:  # This Triton's launcher takes other arguments, and has launched nothing.
+                self._compiled[key] = None
+        compiled = self._through_triton(programs, tensors, scalars)
+        if key not in self._compiled:
+            self._compiled[key] = _launcher_of(compiled)
+
+    def _through_triton(self, programs: int, tensors: Sequence[object], scalars: Sequence[float]) -> Any:
+        return self.kernel[(programs,)](*tensors, *scalars, *self.constants, **self.options)
+
+
+def _launcher_of(compiled: Any) -> tuple[Any, Any, Any] | None:
+    try:
+        return compiled.run, compiled.function, compiled.packed_metadata
+    except AttributeError:
+        return None

@@ -1,0 +1,62 @@
+import os
+
+import torch
+
+# Triton reads this when it is imported, so it comes before the other imports.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+import fusewire as fw
+from tests.support import backends, interpreter
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=8,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+interpreter.speed_up()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2 if os.cpu_count() > 2 else 1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def _forced(name):
+    with fw.backend(name), backends.Backend(name) as backend:
+        yield backend
+
+
+@pytest.fixture(params=backends.AVAILABLE)
+def backend(request):
+    """Each back end in turn, forced."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=[name for name in backends.AVAILABLE if name != "reference"])
+def kernels(request):
+    """Each back end that has kernels, forced."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture
+def triton_backend():
+    if "triton" not in backends.AVAILABLE:
+        pytest.skip("needs Triton")
+    yield from _forced("triton")

@@ -1,0 +1,52 @@
+"""Every operator traces: registered ops, fake tensors, `torch.compile`."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusewire.bench import accuracy
+from fusewire.ops.spec import as_tuple
+from tests.support.contract import SHAPE, assert_within_tolerance, every_spec, grads_for
+
+
+class RecordOurOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusewire":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@every_spec
+def test_opcheck(spec, kernels):
+    inputs = spec.build((3, 8, 16), torch.float32, kernels.device)
+    grads = grads_for(spec, inputs)
+    with RecordOurOps() as recorded:
+        accuracy.evaluate(spec.fused, inputs, grads)
+    assert [op.name().endswith("_backward") for op, _ in recorded.calls] == [False, True]
+    for (op, args), differentiable in zip(recorded.calls, (True, False), strict=True):
+        args = [a.detach().requires_grad_(differentiable) if isinstance(a, torch.Tensor) else a for a in args]
+        torch.library.opcheck(op, args)
+
+
+@every_spec
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_without_a_graph_break(spec, dynamic, backend):
+    torch.compiler.reset()
+    compiler = "inductor" if backend.device == "cuda" else "aot_eager"
+    compiled = torch.compile(spec.fused, fullgraph=True, dynamic=dynamic, backend=compiler)
+    assert_within_tolerance(spec, spec.build((4, *SHAPE[1:]), torch.float32, backend.device), backend, fused=compiled)
+    if dynamic:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            inputs = spec.build((5, *SHAPE[1:]), torch.float32, backend.device)
+            assert_within_tolerance(spec, inputs, backend, fused=compiled)
+
+
+@every_spec
+def test_meta_tensors(spec):
+    inputs = spec.build(SHAPE, torch.float32, "cpu")
+    found = as_tuple(spec.fused(**{name: tensor.to("meta") for name, tensor in inputs.items()}))
+    assert [(out.shape, out.is_meta) for out in found] == [(out.shape, True) for out in as_tuple(spec.eager(**inputs))]

@@ -1,0 +1,80 @@
+"""Helpers for tests that run over every operator."""
+
+import pytest
+import torch
+
+from fusewire.bench import accuracy
+from fusewire.ops.spec import all_specs, as_tuple
+
+SPECS = all_specs()
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+SHAPE = (3, 8, 40)
+
+every_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+
+
+def parameters_of(spec):
+    return {name for name, given in spec.inputs(SHAPE).items() if given.parameter}
+
+
+def grads_for(spec, inputs):
+    """Random incoming gradients, in the dtypes of our outputs."""
+    with torch.no_grad():
+        return [torch.randn(out.shape, device=out.device).to(out.dtype) for out in as_tuple(spec.fused(**inputs))]
+
+
+def assert_within_tolerance(spec, inputs, backend, grads=None, fused=None):
+    """The tolerance rule for outputs and gradients. Returns our results."""
+    grads = grads_for(spec, inputs) if grads is None else grads
+    differentiated = any(tensor.requires_grad for tensor in inputs.values())
+    with backend.proves_kernels_ran(at_least=1 + differentiated):
+        results = accuracy.evaluate(fused or spec.fused, inputs, grads)
+    assert accuracy.judge_for(spec.eager, inputs, grads, parameters_of(spec)).assess(results)[1] == []
+    return results
+
+
+def assert_same_bits(found, expected):
+    assert found.keys() == expected.keys()
+    for key in expected:
+        torch.testing.assert_close(
+            found[key], expected[key], rtol=0, atol=0, msg=lambda text, key=key: f"{key}: {text}"
+        )
+
+
+def _transposed(tensor):
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def _sliced(tensor):
+    wide = tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), torch.nan)
+    return wide[..., 1::2].copy_(tensor)
+
+
+def _padded(tensor):
+    wide = tensor.new_full((*tensor.shape[:-1], tensor.shape[-1] + 3), torch.nan)
+    return wide[..., :-3].copy_(tensor)
+
+
+def _offset(tensor):
+    return tensor.new_full((tensor.numel() + 2,), torch.nan)[1:-1].view(tensor.shape).copy_(tensor)
+
+
+def _expanded(tensor):
+    return tensor[:1].expand_as(tensor)
+
+
+LAYOUTS = {
+    "contiguous": torch.clone,
+    "transposed": _transposed,
+    "sliced": _sliced,
+    "padded": _padded,
+    "offset": _offset,
+    "expanded": _expanded,
+}
+
+
+def laid_out(tensor, layout):
+    """A leaf in this memory layout. Any gaps hold NaN, so that a stray read shows."""
+    return LAYOUTS[layout](tensor.detach()).requires_grad_(tensor.requires_grad)

@@ -1,0 +1,69 @@
+"""Compiling the kernels of any call for a GPU that is not there."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fusewire as fw
+from fusewire.ops.spec import all_specs, as_tuple
+from fusewire.runtime import backends, devices
+from fusewire.runtime.launch import Launch
+
+# Narrow rows, rows that fill the registers, and rows cut into segments.
+SHAPES = (((600, 45, 3), torch.float32), ((3, 8, 16384), torch.bfloat16), ((2, 8, 50257), torch.float16))
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), devices.Gpu(80, 108, 32, 163 * 1024)),
+    "sm_90": (GPUTarget("cuda", 90, 32), devices.Gpu(90, 132, 32, 227 * 1024)),
+    "sm_100": (GPUTarget("cuda", 100, 32), devices.Gpu(100, 148, 32, 227 * 1024)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Gpu(0, 304, 64, 64 * 1024)),
+}
+
+
+@contextlib.contextmanager
+def compiling_for(name):
+    """Inside, calls on CPU tensors compile their kernels in place of running them. Yields the compiled kernels.
+
+    Launch plans are cached, so a process serves one target.
+    """
+    target, gpu = TARGETS[name]
+    compiled = []
+
+    def compile_only(launch, device, programs, tensors, *scalars):
+        compiled.append(launch.kernel.warmup(*tensors, *scalars, *launch.constants, grid=(programs,), **launch.options))
+
+    driver = mock.Mock()
+    driver.get_current_target.return_value = target
+    driver.get_current_device.return_value = 0
+    triton.runtime.driver.set_active(driver)
+    with (
+        mock.patch.object(Launch, "__call__", compile_only),
+        mock.patch.object(devices, "gpu", return_value=gpu),
+        mock.patch.object(backends, "why_not", return_value=None),
+        backends.backend("triton"),
+    ):
+        yield compiled
+
+
+def main(name):
+    shared_memory = TARGETS[name][1].shared_memory
+    with compiling_for(name) as compiled:
+        for spec in all_specs().values():
+            for shape, dtype in SHAPES:
+                inputs = spec.build(shape, dtype, "cpu")
+                outputs = as_tuple(spec.fused(**inputs))
+                torch.autograd.backward(outputs, outputs)
+                assert len(compiled) >= 2, f"{spec.name} compiled no kernel"
+                for kernel in compiled:
+                    assert kernel.metadata.shared <= shared_memory, f"{spec.name} {shape} needs too much shared memory"
+                compiled.clear()
+        x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
+        fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
+        fw.layer_norm(x, 1024, return_stats=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
