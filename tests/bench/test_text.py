@@ -1,0 +1,17 @@
+import pytest
+
+from fusewire.bench import text
+
+SAMPLE = "Grüße,\n世界\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    path = tmp_path / "sample.txt"
+    path.write_text(SAMPLE, encoding=encoding, newline=newline)
+    assert text.read(path) == SAMPLE
+
+
+def test_frequent_pieces_get_one_token_and_the_rest_their_bytes():
+    assert text.tokenize("é to to", 257) == [0xC3, 0xA9, 256, 256]
