@@ -205,6 +205,32 @@ def means(sums_ptr, terms, tile, T: tl.constexpr):
 
 
 @triton.jit
+def _halves(block):
+    return tl.split(tl.reshape(block, (block.shape[0], block.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _sum_last(block):
+    if block.shape[1] == 1:
+        return tl.reshape(block, (block.shape[0],))
+    else:
+        even, odd = _halves(block)
+        return _sum_last(even) + _sum_last(odd)
+
+
+@triton.jit
+def sum_down_columns(block, T: tl.constexpr):
+    """The sum of a tile's rows, as one row."""
+    if T.rows == 1:
+        return block
+    elif T.rows <= 16 and T.inner_multiple == 0:
+        # Splitting moves the tile through shared memory once. `tl.sum` would shuffle every element.
+        return _sum_last(tl.trans(block))[None, :]
+    else:
+        return tl.sum(block, 0)[None, :]
+
+
+@triton.jit
 def inverse_root(value, tile):
     """1 / sqrt(value), and 0 in rows past the end, which must add no NaN to a parameter's gradient."""
     return tl.where(tile[2], tl.rsqrt(value), 0.0)

@@ -191,9 +191,9 @@ def backward(
             means = R.means(sums_ptr, terms, tile, T)
             rstd = R.inverse_root(_variance(means, CENTER) + eps, tile)
             if CENTER:
-                slope = (means[3] - means[1] * means[2]) * rstd
+                slope = (means[3] - means[1] * means[2]) * rstd * rstd
             else:
-                slope = means[1] * rstd
+                slope = means[1] * rstd * rstd
 
             weight_terms = ()
             bias_terms = ()
@@ -207,16 +207,17 @@ def backward(
                 g = dy
                 if weight_ptr is not None:
                     g *= R.parameter(weight_ptr, weights, first_column, chunk, T, True) + offset
-                if CENTER:
-                    d -= means[1]
-                    g -= means[2]
-                    if T.width == 1:  # A fused multiply-add would leave rounding noise where the answer is 0.
-                        g *= 0.0
                 normalised = d * rstd
+                if CENTER:
+                    normalised -= means[1] * rstd
+                    dx = g * rstd - (normalised * slope + means[2] * rstd)
+                    if T.width == 1:  # A fused multiply-add would leave rounding noise where the answer is 0.
+                        dx *= 0.0
+                else:
+                    dx = g * rstd - normalised * slope
                 weight_terms = weight_terms + (dy * normalised,)
                 bias_terms = bias_terms + (dy,)
 
-                dx = (g - normalised * slope) * rstd
                 if dsum_ptr is not None:
                     dx += R.load(dsum_ptr, tile, column, T)
                 if dresidual_ptr is not None:
@@ -237,8 +238,8 @@ def backward(
             column = R.columns(first_column, chunk, T)
             mask = R.inside(column, T)
             if dweight_ptr is not None:
-                total = tl.sum(dweight[chunk], 0)[None, :]
+                total = R.sum_down_columns(dweight[chunk], T)
                 store_partial(partial_ptr, dweight_ptr, total, column, mask, walker, walkers, 0, stride)
             if dbias_ptr is not None:
-                total = tl.sum(dbias[chunk], 0)[None, :]
+                total = R.sum_down_columns(dbias[chunk], T)
                 store_partial(partial_ptr, dbias_ptr, total, column, mask, walker, walkers, split, stride)
