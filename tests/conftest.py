@@ -31,6 +31,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    on_triton = (
+        "triton" in (parameters.get("backend"), parameters.get("kernels")) or "triton_backend" in item.fixturenames
+    )
+    in_fp8 = "fp8" in f"{getattr(parameters.get('spec'), 'name', '')} {parameters.get('precision')}"
+    if on_triton and in_fp8 and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
+        pytest.skip("needs a GPU with fp8: Triton's interpreter rounds it wrongly")
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,11 @@
 """Fused kernels that make PyTorch transformers train faster, in less memory."""
 
 from fusewire import nn
+from fusewire.blocks.mlp import gelu_mlp, swiglu_mlp
+from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
 from fusewire.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusewire.ops.poly_norm import poly_norm
+from fusewire.ops.swiglu import swiglu
 from fusewire.patching import explain, patch, unpatch
 from fusewire.runtime.backends import backend
 
@@ -13,10 +16,16 @@ __all__ = [
     "add_rms_norm",
     "backend",
     "explain",
+    "gelu_mlp",
+    "gemm_fast_gelu",
     "layer_norm",
+    "linear",
+    "linear_gelu",
     "nn",
     "patch",
     "poly_norm",
     "rms_norm",
+    "swiglu",
+    "swiglu_mlp",
     "unpatch",
 ]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fusewire.bench import peers
-from fusewire.ops.spec import all_specs
+from fusewire.bench.catalog import all_specs
 
 SMALL = ("--shape", "16x64", "--against", "eager", "--out", "run.jsonl")
 

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import json
 from pathlib import Path
@@ -25,11 +26,11 @@ def test_trains_both_to_the_same_loss(fusewire):
 
 @pytest.mark.parametrize(("loss", "status"), [(2.01, 0), (2.03, 1), (None, 1)])
 def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
-    def run(comparison, contender, on_step):
+    def run(contender, on_step):
         figures = dict.fromkeys(["step_ms", "tokens_per_second", "peak_bytes", "first_step_seconds"], 1.0)
         return {"status": "ok", "losses": [3.0], "held_out_loss": 2.0 if contender == "eager" else loss, **figures}
 
-    monkeypatch.setattr(compare, "run", run)
+    monkeypatch.setattr(compare, "runners", lambda *_: contextlib.nullcontext(run))
     done = fusewire("compare", *QUICK)
     assert done.status == status
     assert ("The losses part" in done.err) == bool(status)
@@ -47,6 +48,7 @@ def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
         (["--text", "short"], "has 2 tokens, and sequences of"),
         (["vit-h", "--text", "short"], "trains on images"),
         (["gpt2", "--length", 5000], "--length must be at most 1024"),
+        (["--precision", "int4"], "--precision must be one of"),
         (["--device", "gpu"], "--device gpu cannot be used"),
         (["--device", "meta"], "--device meta cannot be used"),
         (["--out", "short"], "exists already"),

@@ -3,12 +3,21 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusewire as fw
 from fusewire.bench import accuracy
 from fusewire.ops.spec import as_tuple
-from tests.support.contract import SHAPE, assert_same_bits, assert_within_tolerance, every_spec, grads_for
+from tests.support.contract import (
+    SHAPE,
+    assert_same_bits,
+    assert_within_tolerance,
+    every_exact_spec,
+    every_quantized_spec,
+    every_spec,
+    grads_for,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,7 +48,8 @@ def test_output_feeds_two_branches(spec, backend):
         loss = (outputs[0] + as_tuple(function(**inputs))[0]).sin().mean() + outputs[-1].cos().mean()
         return torch.autograd.grad(loss, list(inputs.values()))
 
-    torch.testing.assert_close(branching(spec.fused), branching(spec.eager), rtol=1e-4, atol=1e-6)
+    for found, expected in zip(branching(spec.fused), branching(spec.emulation or spec.eager), strict=True):
+        assert accuracy.relative_error(found, expected) < (spec.error_bound / 3 or 1e-5)
 
 
 @every_spec
@@ -81,18 +91,29 @@ def test_gradients_for_exactly_the_inputs_that_need_them(spec, backend):
         assert [key for key in results if key.startswith("d ")] == [f"d {wanted}"]
 
 
+class CountProducts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.name().split("::")[1] in ("mm", "addmm", "addmm_", "_scaled_mm")
+        return op(*args, **(kwargs or {}))
+
+
 @every_spec
-def test_frozen_parameters_cost_no_launch(spec, triton_backend):
-    inputs = spec.build((64, 8, 256), torch.float32, triton_backend.device)
+def test_frozen_parameters_cost_no_launch_and_no_product(spec, triton_backend):
+    inputs = spec.build((24, 8, 64), torch.float16, triton_backend.device)
     grads = grads_for(spec, inputs)
     counts = []
     for frozen in (False, True):
-        for name, given in spec.inputs(SHAPE).items():
-            inputs[name].requires_grad_(not (frozen and given.parameter))
+        for name in spec.parameters:
+            inputs[name].requires_grad_(not frozen)
+        outputs = spec.fused(**inputs)
         triton_backend.launches.clear()
-        accuracy.evaluate(spec.fused, inputs, grads)
-        counts.append(len(triton_backend.launches))
-    assert counts[1] < counts[0]
+        with CountProducts() as products:
+            torch.autograd.backward(outputs, grads)
+        counts.append((len(triton_backend.launches), products.count))
+    assert counts[0][1] - counts[1][1] == spec.products
+    assert sum(counts[1]) < sum(counts[0]) or not spec.parameters
 
 
 @every_spec
@@ -129,7 +150,7 @@ def test_backward_uses_the_back_end_of_forward(spec, kernels):
         torch.autograd.backward(outputs, grads)
 
 
-@every_spec
+@every_exact_spec
 def test_double_backward(spec, backend):
     inputs = spec.build(SHAPE, torch.float32, backend.device)
     grads = grads_for(spec, inputs)
@@ -144,7 +165,7 @@ def test_double_backward(spec, backend):
     torch.testing.assert_close(found, penalty_gradients(spec.eager), rtol=1e-3, atol=1e-3)
 
 
-@every_spec
+@every_exact_spec
 def test_batched_gradients(spec, backend):
     inputs = spec.build(SHAPE, torch.float32, backend.device)
     grads = [torch.stack([grad, grad.flip(0)]) for grad in grads_for(spec, inputs)]
@@ -155,7 +176,7 @@ def test_batched_gradients(spec, backend):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
-@every_spec
+@every_exact_spec
 def test_torch_func_and_forward_mode(spec):
     inputs = {name: tensor.detach() for name, tensor in spec.build(SHAPE, torch.float32, DEVICE).items()}
     x, *others = inputs.values()
@@ -171,3 +192,12 @@ def test_torch_func_and_forward_mode(spec):
         return pushed, gradient, torch.vmap(first_output)(torch.stack([x, tangent]))
 
     torch.testing.assert_close(transforms(spec.fused), transforms(spec.eager), rtol=1e-4, atol=1e-4)
+
+
+@every_quantized_spec
+def test_8_bits_refuse_what_they_cannot_differentiate(spec, backend):
+    inputs = spec.build(SHAPE, torch.float32, backend.device)
+    with pytest.raises(RuntimeError, match="neither double backward"):
+        torch.autograd.grad(spec.fused(**inputs).sum(), inputs["input"], create_graph=True)
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.grad(lambda x: spec.fused(**inputs | {"input": x}).sum())(inputs["input"])

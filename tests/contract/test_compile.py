@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from fusewire.bench import accuracy
 from fusewire.ops.spec import as_tuple
@@ -28,8 +29,11 @@ def test_opcheck(spec, kernels):
         accuracy.evaluate(spec.fused, inputs, grads)
     assert [op.name().endswith("_backward") for op, _ in recorded.calls] == [False, True]
     for (op, args), differentiable in zip(recorded.calls, (True, False), strict=True):
-        args = [a.detach().requires_grad_(differentiable) if isinstance(a, torch.Tensor) else a for a in args]
-        torch.library.opcheck(op, args)
+        leaves = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        for leaf in leaves if differentiable else ():
+            if isinstance(leaf, torch.Tensor):
+                leaf.requires_grad_()
+        torch.library.opcheck(op, leaves)
 
 
 @every_spec

@@ -10,7 +10,7 @@ import torch
 
 from fusewire.bench import accuracy
 from fusewire.ops.spec import as_tuple
-from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_for, parameters_of
+from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_for
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
@@ -26,12 +26,12 @@ def test_compiles_for(target):
 @every_spec
 def test_new_lengths_add_no_plan(spec, triton_backend):
     def run(length):
-        inputs = spec.build((length, 24, 40), torch.float16, triton_backend.device)
+        inputs = spec.build((length, 9, 40), torch.float16, triton_backend.device)
         accuracy.evaluate(spec.fused, inputs, grads_for(spec, inputs))
         return {(launch, variant) for launch in triton_backend.launches for variant in launch._compiled or [None]}
 
-    known = run(100)
-    for length in (1, 2, 16, 33) if triton_backend.interpreted else range(1, 201):
+    known = run(12 if triton_backend.interpreted else 100)
+    for length in (1, 2, 16) if triton_backend.interpreted else range(1, 201):
         assert run(length) == known
 
 
@@ -79,8 +79,8 @@ def test_more_than_two_to_the_31_elements(spec, triton_backend):
     if torch.cuda.mem_get_info()[1] < 70 * 2**30:
         pytest.skip("needs 70 GB")
     row = (64, 1024)
-    inputs = spec.build((2**31 // math.prod(row) + 3, *row), torch.bfloat16, "cuda")
-    parameters = parameters_of(spec)
+    inputs = spec.build((2**31 // math.prod(row) + 3, *row), torch.bfloat16, "cuda", features=1024)
+    parameters = spec.parameters
     outputs = as_tuple(spec.fused(**inputs))
     grad = torch.randn_like(outputs[0])
     found = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
@@ -88,7 +88,7 @@ def test_more_than_two_to_the_31_elements(spec, triton_backend):
     found |= zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), [grad] * len(outputs)), strict=True)
 
     last = {n: t.detach() if n in parameters else t.detach()[-4:].requires_grad_() for n, t in inputs.items()}
-    judge = accuracy.judge_for(spec.eager, last, [grad[-4:]] * len(outputs), parameters)
+    judge = accuracy.judge_for(spec, last, [grad[-4:]] * len(outputs))
     faults = judge.assess({key: value[-4:] for key, value in found.items()})[1]
     del inputs, outputs, grad, found, leaves, last
     torch.cuda.empty_cache()

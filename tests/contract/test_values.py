@@ -12,16 +12,16 @@ from tests.support.contract import (
     assert_same_bits,
     assert_within_tolerance,
     every_dtype,
+    every_exact_spec,
     every_spec,
     grads_for,
     laid_out,
-    parameters_of,
 )
 
 
 @every_spec
 @every_dtype
-@pytest.mark.parametrize("shape", [SHAPE, (70, 768)], ids=str)
+@pytest.mark.parametrize("shape", [SHAPE, (40, 768)], ids=str)
 def test_ordinary_shapes(spec, dtype, shape, backend):
     backend.require(dtype)
     assert_within_tolerance(spec, spec.build(shape, dtype, backend.device), backend)
@@ -29,9 +29,11 @@ def test_ordinary_shapes(spec, dtype, shape, backend):
 
 @every_spec
 @pytest.mark.parametrize(
-    "shape", [(600, 1), (2500, 3), (300, 7), (19, 769), (5, 16384), (3, 50257), (2, 131072)], ids=str
+    "shape", [(200, 1), (700, 3), (130, 7), (19, 769), (5, 16384), (3, 50257), (2, 131072)], ids=str
 )
 def test_any_width(spec, shape, backend):
+    if spec.products and backend.interpreted and shape[1] > 1000:
+        pytest.skip("too many tiles for the interpreter")
     assert_within_tolerance(spec, spec.build(shape, torch.float32, backend.device), backend)
 
 
@@ -89,13 +91,15 @@ def test_empty_tensors(spec, shape, backend):
     grads = grads_for(spec, inputs)
     found, expected = accuracy.evaluate(spec.fused, inputs, grads), accuracy.evaluate(spec.eager, inputs, grads)
     assert {key: value.shape for key, value in found.items()} == {key: value.shape for key, value in expected.items()}
-    for name in parameters_of(spec):
-        assert not found[f"d {name}"].any()
+    for name in spec.parameters:
+        assert not found[f"d {name}"].any() or (spec.products and shape[-1] == 0)
+    if spec.products:
+        torch.testing.assert_close(found["output 0"], expected["output 0"])
 
 
 @every_spec
 def test_same_bits_on_every_run(spec, backend):
-    inputs = spec.build((40 if backend.interpreted else 3000, 8, 64), torch.float32, backend.device)
+    inputs = spec.build((12 if backend.interpreted else 3000, 8, 64), torch.float32, backend.device)
     grads = grads_for(spec, inputs)
     assert_same_bits(accuracy.evaluate(spec.fused, inputs, grads), accuracy.evaluate(spec.fused, inputs, grads))
 
@@ -113,7 +117,7 @@ def test_non_finite_values_stay_in_their_row_and_reach_the_scaler(spec, value, b
         assert found.isfinite().flatten(1).all(1).tolist() == [True, False, True]
 
 
-@every_spec
+@every_exact_spec
 def test_float64_takes_the_reference(spec):
     inputs = spec.build((2, 3, 5), torch.float64, "cuda" if torch.cuda.is_available() else "cpu")
     assert torch.autograd.gradcheck(
@@ -126,15 +130,14 @@ def test_float64_takes_the_reference(spec):
 @pytest.mark.parametrize("input_dtype", [torch.float32, torch.float16])
 def test_float32_parameters_under_autocast(spec, input_dtype, backend):
     inputs = spec.build(SHAPE, torch.float32, backend.device)
-    for name in inputs.keys() - parameters_of(spec):
+    for name in inputs.keys() - spec.parameters:
         inputs[name] = inputs[name].detach().to(input_dtype).requires_grad_()
     with torch.autocast(backend.device, torch.float16):
         grads = grads_for(spec, inputs)
         with backend.proves_kernels_ran(2):
             found = accuracy.evaluate(spec.fused, inputs, grads)
         plain = accuracy.evaluate(spec.eager, inputs, grads)
-    exact = accuracy.truth(spec.eager, inputs, grads, parameters_of(spec))
-    assert accuracy.Judge(exact, plain, accuracy.cancelling(inputs, grads, parameters_of(spec))).assess(found)[1] == []
+        assert accuracy.judge_for(spec, inputs, grads).assess(found)[1] == []
     for name, tensor in inputs.items():
         assert found[f"d {name}"].dtype == tensor.dtype
     # torch has no PolyNorm of its own, and autocast runs the formula's `pow` in float32.

@@ -3,7 +3,7 @@ import torch
 
 import fusewire as fw
 from fusewire.bench import accuracy
-from tests.support.contract import SPECS, assert_within_tolerance, grads_for, parameters_of
+from tests.support.contract import SPECS, assert_within_tolerance, grads_for
 
 both_forms = pytest.mark.parametrize("spec", [SPECS["poly_norm"], SPECS["poly_norm.gated"]], ids=["plain", "gated"])
 
@@ -23,7 +23,7 @@ def test_float16_where_the_sixth_power_is_out_of_range(spec, magnitude, backend)
     grads = grads_for(spec, inputs)
     # Plain float16 overflows here, so the bar is plain float32's error.
     plain = accuracy.evaluate(spec.eager, {n: t.detach().float().requires_grad_() for n, t in inputs.items()}, grads)
-    judge = accuracy.Judge(accuracy.truth(spec.eager, inputs, grads, parameters_of(spec)), plain)
+    judge = accuracy.Judge(accuracy.truth(spec.eager, inputs, grads, spec.parameters), plain)
     with backend.proves_kernels_ran(2):
         assert judge.assess(accuracy.evaluate(spec.fused, inputs, grads))[1] == []
 

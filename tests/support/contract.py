@@ -4,18 +4,19 @@ import pytest
 import torch
 
 from fusewire.bench import accuracy
-from fusewire.ops.spec import all_specs, as_tuple
+from fusewire.bench.catalog import all_specs
+from fusewire.ops.spec import as_tuple
 
 SPECS = all_specs()
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPE = (3, 8, 40)
 
 every_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+_EXACT = {name: spec for name, spec in SPECS.items() if spec.emulation is None}
+_QUANTIZED = {name: spec for name, spec in SPECS.items() if spec.emulation is not None}
+every_exact_spec = pytest.mark.parametrize("spec", _EXACT.values(), ids=_EXACT)
+every_quantized_spec = pytest.mark.parametrize("spec", _QUANTIZED.values(), ids=_QUANTIZED)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
-
-
-def parameters_of(spec):
-    return {name for name, given in spec.inputs(SHAPE).items() if given.parameter}
 
 
 def grads_for(spec, inputs):
@@ -30,7 +31,7 @@ def assert_within_tolerance(spec, inputs, backend, grads=None, fused=None):
     differentiated = any(tensor.requires_grad for tensor in inputs.values())
     with backend.proves_kernels_ran(at_least=1 + differentiated):
         results = accuracy.evaluate(fused or spec.fused, inputs, grads)
-    assert accuracy.judge_for(spec.eager, inputs, grads, parameters_of(spec)).assess(results)[1] == []
+    assert accuracy.judge_for(spec, inputs, grads).assess(results)[1] == []
     return results
 
 

@@ -9,16 +9,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewire as fw
-from fusewire.ops.spec import all_specs, as_tuple
+from fusewire.bench.catalog import all_specs
+from fusewire.ops.spec import as_tuple
 from fusewire.runtime import backends, devices
 from fusewire.runtime.launch import Launch
 
 # Narrow rows, rows that fill the registers, and rows cut into segments.
-SHAPES = (((600, 45, 3), torch.float32), ((3, 8, 16384), torch.bfloat16), ((2, 8, 50257), torch.float16))
+SHAPES = (((600, 45, 3), 0, torch.float32), ((3, 8, 16384), 0, torch.bfloat16), ((2, 8, 50257), 0, torch.float16))
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Gpu(80, 108, 32, 163 * 1024)),
-    "sm_90": (GPUTarget("cuda", 90, 32), devices.Gpu(90, 132, 32, 227 * 1024)),
-    "sm_100": (GPUTarget("cuda", 100, 32), devices.Gpu(100, 148, 32, 227 * 1024)),
+    "sm_90": (GPUTarget("cuda", 90, 32), devices.Gpu(90, 132, 32, 227 * 1024, has_descriptors=True)),
+    "sm_100": (GPUTarget("cuda", 100, 32), devices.Gpu(100, 148, 32, 227 * 1024, has_descriptors=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Gpu(0, 304, 64, 64 * 1024)),
 }
 
@@ -48,12 +49,19 @@ def compiling_for(name):
         yield compiled
 
 
+def product_shapes(spec):
+    """Sizes that descriptors take, and for single layers also odd ones in float32."""
+    return [((32, 512), 1024, torch.bfloat16), ((32, 301), 77, torch.float32)][: 1 + (spec.products == 1)]
+
+
 def main(name):
     shared_memory = TARGETS[name][1].shared_memory
     with compiling_for(name) as compiled:
         for spec in all_specs().values():
-            for shape, dtype in SHAPES:
-                inputs = spec.build(shape, dtype, "cpu")
+            if "fp8" in spec.name and TARGETS[name][1].capability < 89:
+                continue
+            for shape, features, dtype in product_shapes(spec) if spec.products else SHAPES:
+                inputs = spec.build(shape, dtype, "cpu", features)
                 outputs = as_tuple(spec.fused(**inputs))
                 torch.autograd.backward(outputs, outputs)
                 assert len(compiled) >= 2, f"{spec.name} compiled no kernel"
@@ -63,6 +71,9 @@ def main(name):
         x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
         fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
         fw.layer_norm(x, 1024, return_stats=True)
+        for dtype in (torch.float16, torch.float32):
+            fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
+        assert max(kernel.metadata.shared for kernel in compiled) <= shared_memory
 
 
 if __name__ == "__main__":

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.ops.spec import as_tuple
+from fusewire.ops.spec import Spec, as_tuple
 
 # The floor, in units in the last place. Sums are float32, so 16-bit results are only rounded once.
 _FLOOR_ULPS = {torch.float64: 4, torch.float32: 4, torch.float16: 1, torch.bfloat16: 1}
 _TRUTH_ELEMENTS = 2**25
+_EMULATION_SHARE = 0.4
+_SETTLED_ELEMENTS = 256
 
 Results = dict[str, Tensor]
 
@@ -34,10 +36,10 @@ def truth(
 ) -> Results:
     """`evaluate` in float64, some rows at a time so that large cases fit."""
     first = next(iter(inputs.values()))
-    step = max(1, _TRUTH_ELEMENTS * len(first) // max(first.numel(), 1)) if first.ndim > 1 else len(first)
+    count = len(first) if first.ndim > 1 else 0
+    step = max(1, _TRUTH_ELEMENTS * count // max(first.numel(), 1))
     pieces = []
-    for start in range(0, max(len(first), 1), max(step, 1)):
-        rows = slice(start, start + step)
+    for rows in [slice(start, start + step) for start in range(0, count, step)] or [slice(None)]:
         wide = {
             name: (tensor if name in parameters else tensor[rows])
             .detach()
@@ -108,8 +110,47 @@ def cancelling(inputs: Mapping[str, Tensor], grads: Sequence[Tensor], parameters
     return {f"d {name}": total / math.sqrt(max(inputs[name].numel(), 1)) for name in parameters if name in inputs}
 
 
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    error, size = Size.of(found.double() - expected).typical, Size.of(expected.double()).typical
+    return error / size if size else error
+
+
+class QuantizedJudge:
+    """Holds 8-bit results to their emulation, and within a relative `bound` of the truth.
+
+    A value on the edge of two 8-bit steps may round either way, so the emulation is met to a share of the
+    bound. The bound itself is statistical, and says nothing of a result of a few elements, or of
+    inputs whose elements are not `independent`.
+    """
+
+    def __init__(self, exact: Results, emulated: Results, bound: float, independent: bool) -> None:
+        self._exact, self._emulated, self._bound, self._independent = exact, emulated, bound, independent
+
+    def assess(self, results: Results) -> tuple[float, list[str]]:
+        worst, faults = 0.0, []
+        for key, exact in self._exact.items():
+            found, emulated = results[key], self._emulated[key]
+            if found.shape != exact.shape:
+                return math.inf, [f"{key} has shape {tuple(found.shape)}, not {tuple(exact.shape)}"]
+            error, apart = relative_error(found, exact), relative_error(found, emulated)
+            worst = max(worst, error)
+            if not apart <= self._bound * _EMULATION_SHARE:
+                faults.append(f"{key}: {apart:.2%} from its emulation, allowed {self._bound * _EMULATION_SHARE:.2%}")
+            elif self._independent and exact.numel() >= _SETTLED_ELEMENTS and not error <= self._bound:
+                faults.append(f"{key}: error {error:.2%}, allowed {self._bound:.2%}")
+        return worst, faults
+
+
+def plain_judge(spec: Spec, inputs: Mapping[str, Tensor], grads: Sequence[Tensor], exact: Results) -> Judge:
+    return Judge(exact, evaluate(spec.eager, inputs, grads), cancelling(inputs, grads, spec.parameters))
+
+
 def judge_for(
-    eager: Callable[..., Any], inputs: Mapping[str, Tensor], grads: Sequence[Tensor] | None, parameters: set[str]
-) -> Judge:
-    least = None if grads is None else cancelling(inputs, grads, parameters)
-    return Judge(truth(eager, inputs, grads, parameters), evaluate(eager, inputs, grads), least)
+    spec: Spec, inputs: Mapping[str, Tensor], grads: Sequence[Tensor], exact: Results | None = None
+) -> Judge | QuantizedJudge:
+    """The rule that this operator is held to."""
+    exact = exact or truth(spec.eager, inputs, grads, spec.parameters)
+    if spec.emulation is None:
+        return plain_judge(spec, inputs, grads, exact)
+    independent = not any(0 in tensor.stride() for tensor in (*inputs.values(), *grads))
+    return QuantizedJudge(exact, evaluate(spec.emulation, inputs, grads), spec.error_bound, independent)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
+from fusewire.bench.case import Case
+from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import UsageError
-from fusewire.bench.operators import Case
 from fusewire.bench.suites import SUITES
-from fusewire.ops.spec import Shape, all_specs
+from fusewire.ops.spec import Shape
 
 _MOST_ELEMENTS = 2**33
 _DTYPES = {
@@ -55,6 +56,8 @@ def select(
             cases += SUITES[name]
         elif name in all_specs():
             chosen = [parse_shape(shape) for shape in shapes] or all_specs()[name].shapes
+            if all_specs()[name].products and min(map(len, chosen)) < 3:
+                raise UsageError(f"a shape for {name} ends with both widths, as in 4096x768x3072")
             cases += [Case(name, shape, default_dtype) for shape in chosen]
         else:
             raise UsageError(f"{name!r} is neither a suite nor an operator: choose from {', '.join(targets())}")

@@ -1,19 +1,21 @@
 """Training one model with and without fusewire, each in a process of its own."""
 
+import contextlib
 import dataclasses
+import importlib
 import math
+import multiprocessing
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusewire.bench import data, machine, models, processes, training
+from fusewire.bench import data, machine, models, training
 from fusewire.bench.errors import UsageError, first_line, require
-from fusewire.bench.results import Row
-from fusewire.bench.training import OURS
-from fusewire.runtime import backends
+from fusewire.bench.results import OURS, Row
+from fusewire.runtime import backends, precisions
 
 LOSS_TOLERANCE = 0.01
 # The fields of a result that can be NaN or infinite, which JSON cannot hold.
@@ -31,8 +33,12 @@ class Comparison:
 def prepare(
     model: str | None, device: torch.device, text: Path | None, precision: str | None, **overrides: int | None
 ) -> Comparison:
-    """Check all that can be checked before training. `overrides` replace the recipe's steps, batch size or length."""
+    """Check all that can be checked before training. `overrides` replace fields of the recipe."""
     require("transformers", "transformers", "fusewire compare")
+    try:
+        precisions.check(precision, torch.empty(0, device=device))
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
     _quieten()
     given = {name: value for name, value in overrides.items() if value is not None}
     recipe = dataclasses.replace(models.recipe_for(model, device), **given)  # type: ignore[arg-type]
@@ -46,30 +52,53 @@ def prepare(
     return Comparison(recipe, data.batches_for(recipe, config, text), device, precision)
 
 
-def run(comparison: Comparison, contender: str, on_step: Callable[[float], None]) -> Row:
-    """One contender's result. A process of its own gives it a clean peak memory and a true first step."""
-    context = processes.context([__name__, "transformers.modeling_utils", "transformers.models.auto.modeling_auto"])
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_work, args=(comparison, contender, sender))
-    process.start()
-    sender.close()
+@contextlib.contextmanager
+def runners(
+    comparison: Comparison, contenders: Sequence[str]
+) -> Iterator[Callable[[str, Callable[[float], None]], Row]]:
+    """Yields `run(contender, on_step)`. A process each gives them a clean peak memory and a true first step.
+
+    The processes load their libraries side by side, and then train one at a time.
+    """
+    context = multiprocessing.get_context("spawn")
+    started: dict[str, tuple[Any, Any]] = {}
+
+    def run(contender: str, on_step: Callable[[float], None]) -> Row:
+        process, connection = started[contender]
+        try:
+            connection.recv()
+            connection.send(comparison)
+            while isinstance(message := connection.recv(), float):
+                on_step(message)
+        except (EOFError, ConnectionError):
+            message = None
+        process.join()
+        if isinstance(message, UsageError):
+            raise message
+        return message or {"status": "failed", "detail": f"its process ended with status {process.exitcode}"}
+
     try:
-        while isinstance(message := receiver.recv(), float):
-            on_step(message)
-    except EOFError:
-        process.join()
-        message = {"status": "failed", "detail": f"its process ended with status {process.exitcode}; out of memory?"}
+        for contender in contenders:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_work, args=(contender, theirs))
+            process.start()
+            theirs.close()
+            started[contender] = process, ours
+        for _, connection in started.values():
+            connection.poll(None)
+        yield run
     finally:
-        process.kill()
-        process.join()
-    if isinstance(message, UsageError):
-        raise message
-    return message
+        for process, _ in started.values():
+            process.kill()
+            process.join()
 
 
-def _work(comparison: Comparison, contender: str, sender: Any) -> None:
+def _work(contender: str, sender: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     _quieten()
+    importlib.import_module("transformers.modeling_utils")
+    sender.send("ready")
+    comparison = sender.recv()
     recipe, device = comparison.recipe, comparison.device
     try:
         if device.type == "cuda" and device.index is not None:
@@ -109,7 +138,8 @@ def row(comparison: Comparison, contenders: dict[str, Row]) -> Row:
     recipe = comparison.recipe
     return {
         "kind": "training",
-        "case": f"{recipe.name} {recipe.batch_size}x{recipe.length} {comparison.precision or ''}".strip(),
+        "case": f"{recipe.name} {recipe.batch_size}x{recipe.length} {comparison.precision or ''}".strip()
+        + f" seed {recipe.seed}" * bool(recipe.seed),
         "model": recipe.name,
         "batch_size": recipe.batch_size,
         "length": recipe.length,

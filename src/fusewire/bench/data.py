@@ -11,13 +11,12 @@ from fusewire.bench import text
 from fusewire.bench.errors import UsageError, first_line
 from fusewire.bench.models import Recipe
 
-HELD_OUT = -1
 _IMAGE_CLASSES = 16
 
 
 @dataclass(frozen=True)
 class TextBatches:
-    """Random windows of a text. Its last tenth is held out."""
+    """Random windows of a text. Its last tenth is held out, for the steps below 0."""
 
     tokens: list[int]
     batch_size: int
@@ -25,8 +24,8 @@ class TextBatches:
 
     def __call__(self, step: int, device: torch.device) -> dict[str, Tensor]:
         split = len(self.tokens) - max(len(self.tokens) // 10, self.length)
-        first, end = (split, len(self.tokens)) if step == HELD_OUT else (0, split)
-        generator = torch.Generator().manual_seed(step + 1)
+        first, end = (split, len(self.tokens)) if step < 0 else (0, split)
+        generator = torch.Generator().manual_seed(step % 2**30)
         starts = torch.randint(first, end - self.length + 1, (self.batch_size,), generator=generator).tolist()
         ids = torch.tensor([self.tokens[start : start + self.length] for start in starts]).to(device)
         return {"input_ids": ids, "labels": ids}
@@ -43,7 +42,7 @@ class ImageBatches:
         shape = (3, self.size, self.size)
         generator = torch.Generator(device).manual_seed(2**31)
         patterns = torch.randn((_IMAGE_CLASSES, *shape), device=device, generator=generator)
-        generator.manual_seed(step + 1)
+        generator.manual_seed(step % 2**30)
         labels = torch.randint(_IMAGE_CLASSES, (self.batch_size,), device=device, generator=generator)
         noise = torch.randn((self.batch_size, *shape), device=device, generator=generator)
         return {"pixel_values": noise + 0.25 * patterns[labels], "labels": labels}

@@ -24,6 +24,7 @@ class Recipe:
     learning_rate: float = 1e-4
     steps: int = 50
     poly_norm: bool = False
+    seed: int = 0
 
     @property
     def images(self) -> bool:
@@ -50,6 +51,7 @@ def _llama(width: int, hidden: int, layers: int, heads: int, vocabulary: int, ti
 
 _BF16 = torch.bfloat16
 _LLAMA_TINY = _llama(256, 768, 4, 4, 4096, tied=True)
+_LLAMA_WIDE = _llama(1280, 3584, 3, 20, 8192, tied=True) | {"num_key_value_heads": 20}
 _LLAMA_1B = _llama(2048, 8192, 16, 32, 128256, tied=True)
 _VIT_H = _transformer(1280, 5120, 32, 16, patch_size=14, image_size=224, num_labels=1000)
 PRESETS = {
@@ -58,6 +60,8 @@ PRESETS = {
         Recipe("tiny", "llama", 8, 128, _LLAMA_TINY, learning_rate=1e-3, steps=30),
         Recipe("polynorm-tiny", "llama", 8, 128, _LLAMA_TINY, learning_rate=1e-3, steps=30, poly_norm=True),
         Recipe("small", "llama", 8, 1024, _llama(1024, 2816, 8, 16, 16384, tied=True), _BF16, learning_rate=3e-4),
+        # Short and wide, so that every layer of its blocks is large enough for 8 bits.
+        Recipe("learning", "llama", 4, 512, _LLAMA_WIDE, autocast=_BF16, learning_rate=4e-4, steps=1000),
         Recipe("gpt2", "gpt2", 16, 1024, {}, autocast=torch.float16),
         Recipe("vit-h", "vit", 96, 257, _VIT_H, autocast=_BF16, learning_rate=1e-5),
         Recipe("llama-1b", "llama", 8, 2048, _LLAMA_1B, _BF16),
@@ -124,7 +128,7 @@ def build(recipe: Recipe, device: torch.device) -> nn.Module:
 
     config = load_config(recipe)
     family = transformers.AutoModelForImageClassification if recipe.images else transformers.AutoModelForCausalLM
-    torch.manual_seed(0)
+    torch.manual_seed(recipe.seed)
     if recipe.config is None:
         try:
             model = family.from_pretrained(recipe.source, config=config, dtype=recipe.dtype, trust_remote_code=False)

@@ -3,38 +3,25 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import math
+import multiprocessing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusewire.bench import accuracy, machine, peers, processes, timing
+from fusewire.bench import accuracy, floors, machine, peers, timing
+from fusewire.bench.case import Case, dtype_name
+from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import first_line
-from fusewire.bench.results import Row
-from fusewire.ops.spec import Shape, all_specs, as_tuple
+from fusewire.bench.results import OURS, Row, is_ours
+from fusewire.ops.spec import Spec, as_tuple, build
 from fusewire.runtime import backends
 
-OURS = "fusewire"
 # Below this size a GPU waits for the host, so the host's time is measured too.
 _HOST_BOUND_ELEMENTS = 2**17
-
-
-@dataclass(frozen=True)
-class Case:
-    operator: str
-    shape: Shape
-    dtype: torch.dtype
-
-    @property
-    def name(self) -> str:
-        return f"{self.operator} {'x'.join(map(str, self.shape))} {dtype_name(self.dtype)}"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def measure(case: Case, device: torch.device, against: Sequence[str]) -> Row:
@@ -54,85 +41,110 @@ def measure(case: Case, device: torch.device, against: Sequence[str]) -> Row:
         return row | {"contenders": {OURS: {"status": "out of memory", "detail": first_line(error)}}}
 
 
+def _our_specs(case: Case) -> dict[str, Spec]:
+    return {OURS: case.spec} | {f"{OURS} {name}": all_specs()[f"{case.operator}.{name}"] for name in case.precisions}
+
+
 def _contenders(case: Case, device: torch.device, against: Sequence[str]) -> dict[str, Callable[..., Any]]:
-    spec = all_specs()[case.operator]
-    found = {OURS: spec.fused} | {peer: peers.implementation(peer, spec, device) for peer in against}
-    return {name: function for name, function in found.items() if function is not None}
+    if "compile" in against or "torchao" in against:
+        peers.forget_compilations()
+    theirs = {peer: peers.implementation(peer, case, device) for peer in against}
+    ours = {name: spec.fused for name, spec in _our_specs(case).items()}
+    return ours | {name: function for name, function in theirs.items() if function is not None}
 
 
 def _build(case: Case, device: torch.device) -> tuple[dict[str, Tensor], list[Tensor]]:
-    spec = all_specs()[case.operator]
-    inputs = spec.build(case.shape, case.dtype, device)
+    """The inputs, and an incoming gradient for each output."""
+    inputs = {name: t.requires_grad_(case.backward) for name, t in build(case.inputs, case.dtype, device).items()}
     generator = torch.Generator(device).manual_seed(1)
     with torch.no_grad():
-        outputs = as_tuple(spec.fused(**inputs))
-    return inputs, [torch.empty_like(output).normal_(generator=generator) for output in outputs]
+        outputs = as_tuple(case.spec.eager(**inputs))
+    return inputs, [output.new_empty(output.shape).normal_(generator=generator) for output in outputs]
 
 
-def _measure(case: Case, device: torch.device, against: Sequence[str]) -> dict[str, Row]:
-    spec = all_specs()[case.operator]
-    inputs, grads = _build(case, device)
-    parameters = {name for name, given in spec.inputs(case.shape).items() if given.parameter}
-    judge = accuracy.judge_for(spec.eager, inputs, grads, parameters)
-
+def _check(
+    case: Case, functions: Mapping[str, Callable[..., Any]], inputs: Mapping[str, Tensor], grads: Sequence[Tensor]
+) -> dict[str, Row]:
+    exact = accuracy.truth(case.spec.eager, inputs, grads, case.spec.parameters)
+    plain = accuracy.plain_judge(case.spec, inputs, grads, exact)
     entries: dict[str, Row] = {}
-    stages: dict[str, timing.Stages] = {}
-    for name, function in _contenders(case, device, against).items():
-        own_grads = [grad.clone() for grad in grads]  # Some peers overwrite them.
+    for name, function in functions.items():
+        spec = _our_specs(case).get(name)
+        judge = accuracy.judge_for(spec, inputs, grads, exact) if spec and spec.emulation else plain
         try:
-            error, faults = judge.assess(accuracy.evaluate(function, inputs, own_grads))
+            # Some peers overwrite the incoming gradients.
+            error, faults = judge.assess(accuracy.evaluate(function, inputs, [grad.clone() for grad in grads]))
         except Exception as failure:
-            if name == OURS:
+            if spec is not None:
                 raise
             entries[name] = {"status": "failed", "detail": first_line(failure)}
             continue
-        entries[name] = {"status": "wrong" if faults else "ok", "error": error if math.isfinite(error) else None}
-        if faults:
-            entries[name]["detail"] = "; ".join(faults)
-        if name != OURS or not faults:
-            stages[name] = _stages(function, inputs, own_grads)
-    del judge
-
-    moved = [tensor for name, tensor in inputs.items() if name not in parameters]
-    entries["floor"] = {"status": "ok"}
-    for name, (forward, backward) in timing.time_stages(stages | {"floor": _floor(moved, grads)}, device).items():
-        entries[name] |= {"forward": forward, "backward": backward}
-    if device.type == "cuda" and moved[0].numel() <= _HOST_BOUND_ELEMENTS:
-        for key, count in (("host_forward", 1), ("host_both", 2)):
-            calls = {name: functools.partial(_run, run[:count]) for name, run in stages.items()}
-            for name, found in timing.time_host(calls, device).items():
-                entries[name][key] = found
+        entries[name] = {"status": "ok", "error": error if math.isfinite(error) else None}
+        if faults and name not in peers.QUANTIZED_PEERS:
+            entries[name] |= {"status": "wrong", "detail": "; ".join(faults)}
     return entries
 
 
-def _run(stages: timing.Stages) -> None:
-    value = None
-    for stage in stages:
-        value = stage(value)
+def _measure(case: Case, device: torch.device, against: Sequence[str]) -> dict[str, Row]:
+    inputs, grads = _build(case, device)
+    functions = _contenders(case, device, against)
+    entries = _check(case, functions, inputs, grads)
+    stages = {
+        name: _stages(functions[name], inputs, [grad.clone() for grad in grads] if name == "liger" else grads)
+        for name, entry in entries.items()
+        if entry["status"] == "ok" or (entry["status"] == "wrong" and not is_ours(name))
+    }
+    entries["floor"] = {"status": "ok"}
+    for name, times in timing.time_stages(stages | {"floor": floors.floor(case, len(grads), device)}, device).items():
+        entries[name] |= dict(zip(("forward", "backward"), times, strict=False))
+    if device.type != "cuda":
+        return entries
+
+    for name, run in stages.items():
+        entries[name]["peak_bytes"] = _peak_bytes(run, device)
+    if case.backward and next(iter(inputs.values())).numel() <= _HOST_BOUND_ELEMENTS:
+        for key, count in (("host_forward", 1), ("host_both", 2)):
+            calls = {name: functools.partial(timing.run, run[:count]) for name, run in stages.items()}
+            for name, found in timing.time_host(calls, device).items():
+                entries[name][key] = found
+    if case.precisions:
+        calls = {n: _varying(case, functions[n], inputs, grads) for n in stages if is_ours(n) or n == "eager"}
+        for name, found in timing.time_wall(calls, device).items():
+            entries[name]["varying_rows"] = found
+    return entries
 
 
 def _stages(function: Callable[..., Any], inputs: Mapping[str, Tensor], grads: Sequence[Tensor]) -> timing.Stages:
     leaves = list(inputs.values())
-    return (lambda _: function(**inputs)), (lambda outputs: torch.autograd.grad(outputs, leaves, grads))
+    stages = (lambda _: function(**inputs)), (lambda outputs: torch.autograd.grad(outputs, leaves, grads))
+    return stages if leaves[0].requires_grad else stages[:1]
 
 
-def _floor(moved: Sequence[Tensor], grads: Sequence[Tensor]) -> timing.Stages:
-    """Plain elementwise kernels that move as many bytes as the operator must: `neg(x)`, then `x + g`."""
-    inputs, outputs = sum(tensor.numel() for tensor in moved), sum(grad.numel() for grad in grads)
-    # A residual norm reads back only the sum, and writes one gradient for both addends.
-    backward = 2 * inputs + outputs if len(grads) == 1 else inputs + outputs
-    counts = (inputs + outputs) // 2, backward // 3
-    x, g, out = torch.empty((3, -(-max(counts) // 64) * 64), dtype=moved[0].dtype, device=moved[0].device).normal_()
-    return (
-        functools.partial(lambda x, out, _: torch.neg(x, out=out), x[: counts[0]], out[: counts[0]]),
-        functools.partial(lambda x, g, out, _: torch.add(x, g, out=out), *(t[: counts[1]] for t in (x, g, out))),
-    )
+def _varying(
+    case: Case, function: Callable[..., Any], inputs: Mapping[str, Tensor], grads: Sequence[Tensor]
+) -> Callable[[], None]:
+    """Both passes, with a row count that no earlier call had: a few rows fewer each time."""
+    fewer, parameters = itertools.count(1, 3), case.spec.parameters
+
+    def call() -> None:
+        rows = max(len(grads[0]) - next(fewer), 1)
+        cut = {name: t if name in parameters else t.detach()[:rows].requires_grad_() for name, t in inputs.items()}
+        timing.run(_stages(function, cut, [grad[:rows] for grad in grads]))
+
+    return call
+
+
+def _peak_bytes(stages: timing.Stages, device: torch.device) -> int:
+    """Beyond the inputs."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    timing.run(stages)
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def compile_ahead(cases: Sequence[Case], device: torch.device, against: Sequence[str], jobs: int) -> Iterator[None]:
     """Fill the compilers' disk caches from `jobs` processes, yielding once per case. Nothing is timed meanwhile."""
-    context = processes.context([__name__, "torch._inductor.compile_fx"])
-    with concurrent.futures.ProcessPoolExecutor(jobs, context) as pool:
+    with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(_warm, case, device, against) for case in cases]
         for _ in concurrent.futures.as_completed(futures):
             yield
@@ -142,10 +154,9 @@ def _warm(case: Case, device: torch.device, against: Sequence[str]) -> None:
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1
-    inputs, grads = _build(case, device)
-    for function in _contenders(case, device, [peer for peer in against if peer != "eager"]).values():
+    compiling = [peer for peer in against if peer in ("compile", "liger", "torchao")]
+    for function in _contenders(case, device, compiling).values():
         with contextlib.suppress(Exception):  # `measure` meets the same failure, and reports it.
-            accuracy.evaluate(function, inputs, grads)
-    del inputs, grads
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+            accuracy.evaluate(function, *_build(case, device))
+        if device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -10,7 +10,14 @@ from fusewire.bench.errors import UsageError
 
 FORMAT = 1
 
+OURS = "fusewire"
+
 Row = dict[str, Any]
+
+
+def is_ours(contender: str) -> bool:
+    """Our contenders are "fusewire", and that with a precision, as in "fusewire int8"."""
+    return contender.partition(" ")[0] == OURS
 
 
 @contextlib.contextmanager

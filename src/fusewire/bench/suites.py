@@ -1,10 +1,12 @@
 """The built-in suites: shapes that other projects have published results for."""
 
+import dataclasses
 import itertools
 
 import torch
 
-from fusewire.bench.operators import Case
+from fusewire.bench.case import Case
+from fusewire.ops.spec import Input, Shape
 
 # From Apache MXNet's pull request 19562.
 _LAYER_NORM_SHAPES = """
@@ -14,7 +16,38 @@ _LAYER_NORM_SHAPES = """
     100x3x10x18x200 45x512x30x4x45
 """
 
+
+def _gemm_gelu(x: Shape, n: int, dtype: torch.dtype, seed: int, small: bool = False, bias: bool = True) -> Case:
+    scales = (0.3, 0.2, 0.3) if small else (1.0, 1.0, 1.0)
+    given = (
+        ("input", Input(x, scale=scales[0], seed=seed)),
+        ("w", Input((x[-1], n), parameter=True, scale=scales[1], transposed=True, seed=seed + 1)),
+        ("bias", Input((n,), parameter=True, scale=scales[2], seed=seed + 2)),
+    )
+    case = Case("gemm_fast_gelu", (*x, n), dtype, backward=False, given=given[: 2 + bias])
+    return case if bias else dataclasses.replace(case, label=f"{case.name} no bias")
+
+
 SUITES = {
+    # From a benchmark manifest for ONNX Runtime's GemmFastGelu.
+    "gemm-gelu": [
+        _gemm_gelu((8, 384, 768), 3072, torch.float32, 5200),
+        _gemm_gelu((8, 384, 768), 3072, torch.float16, 5210),
+        _gemm_gelu((4, 512, 1024), 4096, torch.float32, 5220),
+        _gemm_gelu((8, 384, 768), 3072, torch.float32, 5230, bias=False),
+        _gemm_gelu((1, 768), 3072, torch.float32, 5250),
+        _gemm_gelu((64, 768), 3072, torch.float32, 5270),
+        *(
+            _gemm_gelu((128, k), n, dtype, 7100, small=True)
+            for dtype in (torch.float32, torch.float16)
+            for k, n in ((512, 96), (1024, 1024))
+        ),
+    ],
+    # From bitsandbytes' SwitchBack benchmark.
+    "switchback": [
+        Case("gelu_mlp", (rows, width, 4 * width), torch.bfloat16, precisions=("int8", "fp8", "fp8-all"))
+        for width, rows in itertools.product((1024, 1280, 1408, 1664, 2048), (16384, 32768, 65536, 131072))
+    ],
     # From Motif Technologies' `activation` kernels.
     "polynorm": [
         Case("poly_norm", (batch, length, width), torch.bfloat16)

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusewire.bench.results import Row
-
-_OURS = "fusewire"
+from fusewire.bench.results import OURS, Row, is_ours
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,13 @@ def _pair(entry: Row | None, first: str = "forward", second: str = "backward") -
         return ""
     if first not in entry:
         return entry["status"] if entry["status"] != "ok" else ""
-    return f"{_figure(entry[first]['us'])} / {_figure(entry[second]['us'])}" + "*" * (entry["status"] == "wrong")
+    return " / ".join(_figure(entry[key]["us"]) for key in (first, second) if key in entry) + "*" * (
+        entry["status"] == "wrong"
+    )
 
 
 def _total(entry: Row) -> float:
-    return entry["forward"]["us"] + entry["backward"]["us"]
+    return sum(entry[key]["us"] for key in ("forward", "backward") if key in entry)
 
 
 def _names(rows: Sequence[Row]) -> list[str]:
@@ -50,22 +50,20 @@ def operator_tables(rows: Sequence[Row]) -> list[Table]:
     lines = []
     for row in rows:
         entries = row["contenders"]
-        ours = entries[_OURS]
-        peers = [
-            _total(entry) for name, entry in entries.items() if name not in (_OURS, "floor") and "forward" in entry
-        ]
-        over_floor = speed_up = ""
-        if "forward" in ours:
-            over_floor = " / ".join(
-                f"{ours[key]['us'] / entries['floor'][key]['us']:.2f}" for key in ("forward", "backward")
-            )
-            speed_up = f"{min(peers) / _total(ours):.2f}×" if peers else ""
+        ours = entries[OURS]
+        peers = [_total(e) for name, e in entries.items() if not is_ours(name) and name != "floor" and "forward" in e]
+        over_floor = " / ".join(
+            f"{ours[k]['us'] / entries['floor'][k]['us']:.2f}" for k in ("forward", "backward") if k in ours
+        )
+        speed_up = " ".join(
+            f"{min(peers) / _total(e):.2f}×" for n, e in entries.items() if is_ours(n) and "forward" in e and peers
+        )
         lines.append([row["case"], *(_pair(entries.get(name)) for name in names), over_floor, speed_up])
     header = ["case", *names, "over floor", "speed-up"]
     notes = ["Speed-up: forward plus backward, over the fastest peer. *: outside the tolerance rule.", *_problems(rows)]
     tables = [Table(f"{rows[0]['machine']['device']}: µs, forward / backward", header, lines, notes)]
 
-    hosted = [row for row in rows if "host_forward" in row["contenders"][_OURS]]
+    hosted = [row for row in rows if "host_forward" in row["contenders"][OURS]]
     if hosted:
         names = [name for name in _names(hosted) if name != "floor"]
         lines = [

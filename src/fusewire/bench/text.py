@@ -3,12 +3,14 @@
 import codecs
 import re
 import sysconfig
+import zlib
 from collections import Counter
 from pathlib import Path
 
 from fusewire.bench.errors import UsageError
 
 _MOST_BYTES = 8 * 2**20
+_NOT_LIBRARY = ("site-packages", "dist-packages", "test", "encodings", "pydoc_data")
 _PIECE = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -21,11 +23,15 @@ _MARKS = (
 
 
 def standard_library() -> str:
-    """The source of the top-level modules of Python's standard library: real text that every machine has."""
-    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    """Up to 8 MiB of the source of Python's standard library: real text that every machine has."""
+    root = Path(sysconfig.get_path("stdlib"))
+    packages = [folder for folder in root.glob("*/") if folder.name not in _NOT_LIBRARY]
+    paths = [*root.glob("*.py"), *(path for folder in packages for path in folder.glob("*.py"))]
     if not paths:
         raise UsageError("this Python has no source files for its standard library: pass --text FILE")
-    return "\n".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
+    # Shuffled, so that the held-out end is like the rest.
+    paths.sort(key=lambda path: zlib.crc32(path.relative_to(root).as_posix().encode()))
+    return "\n".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)[:_MOST_BYTES]
 
 
 def read(path: Path) -> str:

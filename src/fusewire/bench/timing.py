@@ -34,6 +34,12 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def run(stages: Stages) -> None:
+    value = None
+    for stage in stages:
+        value = stage(value)
+
+
 def time_stages(contenders: Mapping[str, Stages], device: torch.device) -> dict[str, list[Timing]]:
     """Each stage's time: on a GPU the device's, with a cold L2 and no launch cost; elsewhere the wall's."""
     rehearsals = {name: _rehearse(stages, device) for name, stages in contenders.items()}
@@ -46,23 +52,42 @@ def time_stages(contenders: Mapping[str, Stages], device: torch.device) -> dict[
         for name, stages in contenders.items():
             if repeat < repeats[name]:
                 on_gpu = device.type == "cuda"
-                run = _by_events(stages, device, rehearsals[name][0]) if on_gpu else _by_clock(stages, device)
-                samples[name].append(run)
+                times = _by_events(stages, device, rehearsals[name][0]) if on_gpu else _by_clock(stages, device)
+                samples[name].append(times)
     return {name: [summarise(stage) for stage in zip(*runs, strict=True)] for name, runs in samples.items()}
 
 
 def time_host(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Timing]:
     """The time that a call keeps the host busy, in bursts short enough never to fill the GPU's queue."""
-    burst = 10
+    return _time_bursts(calls, device, bursts=_LEAST_REPEATS, burst=10, wait=False)
+
+
+def time_wall(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Timing]:
+    """The time per call of calls made back to back, as in training: host and device, whichever is slower."""
+    return _time_bursts(calls, device, bursts=4, burst=3, wait=True)
+
+
+def _time_bursts(
+    calls: Mapping[str, Callable[[], object]], device: torch.device, bursts: int, burst: int, wait: bool
+) -> dict[str, Timing]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_LEAST_REPEATS):
+    for _ in range(bursts):
         for name, call in calls.items():
-            call()
             synchronize(device)
+            call()
+            if wait:
+                # Timed from within the queue, so that no call starts on an idle device.
+                begin, end = torch.Event(device, enable_timing=True), torch.Event(device, enable_timing=True)
+                begin.record()
             start = time.perf_counter()
             for _ in range(burst):
                 call()
-            samples[name].append((time.perf_counter() - start) * 1e6 / burst)
+            seconds = time.perf_counter() - start
+            if wait:
+                end.record()
+                end.synchronize()
+                seconds = begin.elapsed_time(end) / 1e3
+            samples[name].append(seconds * 1e6 / burst)
     return {name: summarise(found) for name, found in samples.items()}
 
 
@@ -71,7 +96,7 @@ def _rehearse(stages: Stages, device: torch.device) -> tuple[float, float]:
     for _ in range(2):
         synchronize(device)
         start = time.perf_counter()
-        functools.reduce(lambda value, stage: stage(value), stages, None)
+        run(stages)
         host = time.perf_counter() - start
         synchronize(device)
     return host, time.perf_counter() - start

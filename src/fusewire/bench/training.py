@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.bench import models
-from fusewire.bench.data import HELD_OUT, Batches
+from fusewire.bench.data import Batches
 from fusewire.bench.models import Recipe
+from fusewire.bench.results import OURS
 from fusewire.bench.timing import synchronize
 from fusewire.patching import explain, patch
 
-OURS = "fusewire"
 _WARMUP_SHARE = 0.4
 _MAX_GRAD_NORM = 1.0
 
@@ -63,10 +63,10 @@ def train(
         on_step(losses[-1])
 
     peak_bytes = _peak_bytes(device)
-    fused = len(explain(model).fused)
+    report = explain(model)
     model.eval()
     with torch.no_grad():
-        held_out = loss_of(batches(HELD_OUT, device)).item()
+        held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(1 + recipe.steps // 50))
     steady = seconds[min(2, len(seconds) - 1) :]
     step_seconds = statistics.median(steady)
     return {
@@ -76,7 +76,8 @@ def train(
         "first_step_seconds": setup_seconds + seconds[0],
         "losses": losses,
         "held_out_loss": held_out,
-        "fused_modules": fused,
+        "fused_modules": len(report.fused),
+        "layers_in_8_bits": sum(label == f"linear ({precision})" for label in report.fused.values()),
     }
 
 

@@ -44,5 +44,5 @@ def bench(
                 advance(case.name)
     for table in tables.operator_tables(rows):
         display.show(table)
-    if any(row["contenders"][operators.OURS]["status"] == "wrong" for row in rows):
+    if any(results.is_ours(n) and e["status"] == "wrong" for row in rows for n, e in row["contenders"].items()):
         raise typer.Exit(1)

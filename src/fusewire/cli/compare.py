@@ -23,6 +23,8 @@ def compare(
     steps: Annotated[int | None, typer.Option(min=1, help="Training steps.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Sequences or images per step.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Tokens per sequence.")] = None,
+    precision: Annotated[str | None, typer.Option(help="int8, fp8 or fp8-all, for fusewire's side.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="The seed of a preset's weights.")] = None,
     device: options.Device = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
@@ -30,12 +32,20 @@ def compare(
     """Train a model with and without fusewire from the same weights. Fails if the losses part."""
     with results.writer(out, overwrite) as write:
         comparison = comparing.prepare(
-            model, machine.pick_device(device), text, None, steps=steps, batch_size=batch_size, length=length
+            model,
+            machine.pick_device(device),
+            text,
+            precision,
+            steps=steps,
+            batch_size=batch_size,
+            length=length,
+            seed=seed,
         )
-        contenders = {}
-        for name in ("eager", comparing.OURS):
-            with display.progress(name, comparison.recipe.steps) as advance:
-                contenders[name] = comparing.run(comparison, name, lambda loss: advance(f"loss {loss:.4f}"))
+        names, contenders = ("eager", results.OURS), {}
+        with comparing.runners(comparison, names) as run:
+            for name in names:
+                with display.progress(name, comparison.recipe.steps) as advance:
+                    contenders[name] = run(name, lambda loss: advance(f"loss {loss:.4f}"))
         row = comparing.row(comparison, contenders)
         write(row)
     display.show(tables.training_table(row))

@@ -3,37 +3,57 @@
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from fusewire.patching import fusion, norms
+from fusewire.patching import fusion, linears, mlps, norms
 from fusewire.patching.fusion import Fusion, LeaveAlone
 from fusewire.patching.report import Report
-from fusewire.runtime import backends
+from fusewire.patching.survey import Survey, modules_in_blocks, modules_in_experts
+from fusewire.runtime import backends, precisions
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_RULES = (norms.match, linears.match_layer, mlps.match, linears.match_parent)
 
-def patch(model: Model, *, precision: str | None = None, fuse_loss: bool = True, skip: Iterable[str] = ()) -> Model:
+
+def patch(
+    model: Model,
+    *,
+    precision: str | None = None,
+    fuse_loss: bool = True,
+    skip: Iterable[str] = (),
+    quantize_small: bool = False,
+) -> Model:
     """Fuse this model instance in place, and return it.
 
-    Its parameters, state-dict keys and classes stay as they are. `skip` takes glob patterns of module
-    names, and leaves those modules and all inside them alone. A second call replaces the first.
+    Its parameters, state-dict keys and classes stay as they are. A second call replaces the first.
+
+    `precision` ("int8", "fp8" or "fp8-all") applies to the linear layers of the repeated blocks, in training
+    mode. Layers too small to gain stay in 16 bits unless `quantize_small`. `skip` takes glob patterns of
+    module names, and leaves those modules and all inside them alone.
     """
     _check_model(model)
-    if precision is not None:
-        raise ValueError(f"precision must be None, since this release has no 8-bit layers, got {precision!r}")
-    if not isinstance(fuse_loss, bool):
-        raise TypeError(f"fuse_loss must be True or False, got {fuse_loss!r}")
-    skipped = _skipped(model, skip)
+    precisions.check_name(precision)
+    for parameter in {parameter.device: parameter for parameter in model.parameters()}.values():
+        precisions.check(precision, parameter)
+    for name, flag in (("fuse_loss", fuse_loss), ("quantize_small", quantize_small)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    survey = Survey(
+        precision, quantize_small, _skipped(model, skip), modules_in_blocks(model), modules_in_experts(model)
+    )
 
     # Decide everything first, so that a failure leaves the model as it was.
-    findings: dict[Any, Any] = {}
-    outcomes = [(module, _decide(module, skipped.get(module), findings)) for module in model.modules()]
-    for module, outcome in outcomes:
+    for module in reversed(list(model.modules())):
+        survey.outcomes[module] = _decide(module, survey)
+    for module, outcome in survey.outcomes.items():
         fusion.apply(module, outcome)
-    if not any(isinstance(outcome, Fusion) for _, outcome in outcomes):
+    fusions = [outcome for outcome in survey.outcomes.values() if isinstance(outcome, Fusion)]
+    if precision is not None and fusions and not any(outcome.precision for outcome in fusions):
+        warnings.warn(f"no layer of this model runs in {precision}; fusewire.explain(model) says why", stacklevel=2)
+    if not fusions:
         warnings.warn(
             f"fusewire.patch fused nothing in this {type(model).__name__}; fusewire.explain(model) says why",
             stacklevel=2,
@@ -63,15 +83,15 @@ def explain(model: nn.Module) -> Report:
     )
 
 
-def _decide(module: nn.Module, skipped_by: str | None, findings: dict[Any, Any]) -> Fusion | str | None:
+def _decide(module: nn.Module, survey: Survey) -> Fusion | str | None:
     try:
-        found = norms.match(module, findings)
+        found = next(filter(None, (rule(module, survey) for rule in _RULES)), None)
     except LeaveAlone as reason:
         return f"{type(module).__name__}: {reason}"
     if found is None:
         return None
-    if skipped_by is not None:
-        return f"skipped by the pattern {skipped_by!r}"
+    if module in survey.skipped:
+        return f"skipped by the pattern {survey.skipped[module]!r}"
     if fusion.has_foreign_forward(module) and not isinstance(fusion.state(module), Fusion):
         return "something else has replaced its forward, such as an offload hook"
     return found

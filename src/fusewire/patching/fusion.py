@@ -16,6 +16,7 @@ class Fusion:
     """How one module runs fused. It holds no tensor and no module, so copies of the module can share it."""
 
     label: str
+    precision: str | None = None
     # Why the last call ran the module's own forward, if it did.
     stepped_aside: str | None = None
 
@@ -23,8 +24,19 @@ class Fusion:
         """Why this call cannot be fused, or None."""
         raise NotImplementedError
 
-    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+def one_tensor_obstacle(
+    args: tuple[Any, ...], kwargs: dict[str, Any], ranks: tuple[int, ...] | None = None
+) -> str | None:
+    """For fusions of a call with one tensor, of one of the `ranks` that a probe has confirmed."""
+    if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
+        return "it was not called with one positional tensor"
+    if ranks is not None and args[0].ndim not in ranks:
+        return f"its formula is not confirmed for inputs of {args[0].ndim} dimensions"
+    return None
 
 
 class LeaveAlone(Exception):

@@ -9,19 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from fusewire import nn as fused
-from fusewire.patching import probe
-from fusewire.patching.fusion import ATTRIBUTES, Fusion, LeaveAlone
+from fusewire.patching import layers, probe
+from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
 from fusewire.patching.norm_formulas import Formula
+from fusewire.patching.survey import Survey
 from fusewire.runtime import autocast
-from fusewire.runtime.backends import KERNEL_DTYPES
-from fusewire.runtime.operator import is_plain
 
 _COMMON_EPS = (1e-5, 1e-6, 1e-8, 1e-12)
 # From where any epsilon dominates to where a clamp would show.
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 30.0, 1e3)
 _MOST_OTHER_DIMENSIONS = 4
 _PROBE_WIDTH = 24
-_NOT_SETTINGS = {*vars(nn.Module()), *ATTRIBUTES}
 _OUR_FORWARDS = (fused.LayerNorm.forward, fused.RMSNorm.forward, fused.PolyNorm.forward)
 _TORCH_FORWARDS = {
     nn.LayerNorm.forward: Formula("layer_norm", "weight", "bias", "eps"),
@@ -41,17 +39,11 @@ class NormFusion(Fusion):
         self._dtypes: dict[tuple[object, ...], torch.dtype] = {}
 
     def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
-            return "it was not called with one positional tensor"
-        x = args[0]
         weight, bias, _ = self.formula.arguments(module)
-        for tensor in (x, weight, bias):
-            if tensor is not None and (not is_plain(tensor) or tensor.dtype not in KERNEL_DTYPES):
-                return f"no kernel takes a {type(tensor).__name__} of {tensor.dtype}"
-        if x.is_nested:
-            return "no kernel takes a nested tensor"
-        if self.ranks is not None and x.ndim not in self.ranks:
-            return f"its formula is not confirmed for inputs of {x.ndim} dimensions"
+        reason = one_tensor_obstacle(args, kwargs, self.ranks) or layers.tensor_obstacle(args[0], weight, bias)
+        if reason is not None:
+            return reason
+        x = args[0]
         if self.shape is not None:
             start = self._start(x)
             if x.shape[start : start + len(self.shape)] != self.shape:
@@ -82,8 +74,7 @@ class NormFusion(Fusion):
         return dtype
 
 
-def match(module: nn.Module, findings: dict[Any, Any]) -> Fusion | None:
-    """A fusion if this is a norm. `findings` spares identical modules their probes."""
+def match(module: nn.Module, survey: Survey) -> Fusion | None:
     forward = type(module).forward
     if forward in _TORCH_FORWARDS:
         return NormFusion(_TORCH_FORWARDS[forward], tuple(module.normalized_shape), None)  # type: ignore[arg-type]
@@ -95,8 +86,7 @@ def match(module: nn.Module, findings: dict[Any, Any]) -> Fusion | None:
     if len(parameters) > 2 or any(buffer is not None for buffer in module._buffers.values()):
         raise LeaveAlone("it holds tensors besides a weight and a bias")
 
-    settings = sorted((name, repr(value)) for name, value in vars(module).items() if name not in _NOT_SETTINGS)
-    key = (type(module), *settings, *((name, parameter.shape) for name, parameter in parameters.items()))
+    key, findings = probe.identity(module), survey.findings
     if key not in findings:
         with probe.isolated():
             findings[key] = _find_formula(probe.stand_in(module))
@@ -149,5 +139,4 @@ def _find_formula(twin: nn.Module) -> Finding | None:
 
 def _probe_input(shape: tuple[int, ...], others: int, axis: int | None) -> Tensor:
     middle = (2,) * (others - 1)
-    x = probe.random(len(_MAGNITUDES), *(middle + shape if axis is None else shape + middle)) + 0.5
-    return x * torch.tensor(_MAGNITUDES, dtype=x.dtype).view(-1, *[1] * (x.ndim - 1))
+    return probe.scaled_rows(_MAGNITUDES, *(middle + shape if axis is None else shape + middle))

@@ -6,12 +6,18 @@ the meta device.
 
 import contextlib
 import copy
+import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
 
+from fusewire.patching.fusion import ATTRIBUTES
+
+_NOT_SETTINGS = {*vars(nn.Module()), *ATTRIBUTES}
 # Tight enough to tell n from n - 1 in the variance of a row of 100,000.
 _OUTPUT_TOLERANCE = 3e-6
 _GRADIENT_TOLERANCE = 1e-3
@@ -37,9 +43,45 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.float32)
 
 
+def scaled_rows(magnitudes: Sequence[float], *shape: int) -> Tensor:
+    """A slice of this shape at each magnitude, off centre."""
+    return (random(len(magnitudes), *shape) + 0.5) * torch.tensor(magnitudes, dtype=torch.float32).view(
+        -1, *[1] * len(shape)
+    )
+
+
+def identity(module: nn.Module) -> tuple[object, ...]:
+    """What a probe's result depends on, children aside: the class, the settings and the parameters' shapes."""
+    settings = sorted((name, _setting(value)) for name, value in vars(module).items() if name not in _NOT_SETTINGS)
+    return type(module), *settings, *((name, p is not None and p.shape) for name, p in module._parameters.items())
+
+
+def _setting(value: object) -> object:
+    if isinstance(value, MethodType):
+        return id(value.__func__)
+    return repr(value) if isinstance(value, (str, int, float, tuple, functools.partial)) else id(value)
+
+
+def takes_one_argument(module: nn.Module) -> bool:
+    try:
+        inspect.signature(type(module).forward).bind(module, None)
+    except (TypeError, ValueError):
+        return False
+    return type(module).forward is not nn.Module.forward
+
+
+def bare(module: nn.Module) -> nn.Module:
+    """A shallow copy without hooks or a replaced forward, so that a probe triggers nothing."""
+    twin = copy.copy(module)
+    vars(twin).update({name: value for name, value in vars(nn.Module()).items() if "hook" in name})
+    for name in ATTRIBUTES:
+        vars(twin).pop(name, None)
+    return twin
+
+
 def stand_in(module: nn.Module) -> nn.Module:
     """A shallow copy of a module without children, with random parameters of its own."""
-    twin = copy.copy(module)
+    twin = bare(module)
     twin._parameters = {
         name: None if parameter is None else nn.Parameter(random(*parameter.shape))
         for name, parameter in module._parameters.items()
@@ -56,7 +98,8 @@ def agrees(twin: nn.Module, ours: Callable[[Tensor], Tensor], x: Tensor) -> bool
     leaves = [x, *twin.parameters()]
     expected = ours(x)
     for training in (True, False):
-        twin.training = training
+        for part in twin.modules():
+            part.training = training
         try:
             found = type(twin).forward(twin, x)
             if not isinstance(found, Tensor) or found.shape != expected.shape:

@@ -72,10 +72,18 @@ def _plan(device: int, first: int, second: int) -> tuple[Launch, int]:
 
 
 def fold(
-    device: int, partial: torch.Tensor, split: int, first: torch.Tensor | None, second: torch.Tensor | None
+    device: int,
+    partial: torch.Tensor,
+    split: int,
+    first: torch.Tensor | None,
+    second: torch.Tensor | None,
+    always: bool = False,
 ) -> None:
-    """Sum `partial`'s rows: columns before `split` into `first`, the rest into `second`."""
+    """Sum `partial`'s rows: columns before `split` into `first`, the rest into `second`.
+
+    One row needs no fold if it came from `store_partial`; other sources set `always`.
+    """
     count, total = partial.shape
-    if count > 1:
+    if count > 1 or always:
         launch, programs = _plan(device, split, total - split)
         launch(device, programs, (partial, first, second), count)

@@ -33,3 +33,10 @@ def accumulating(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs: i
         reload=width > 8192,
         prefetch=gpu.capability >= 90 and not inner_multiple,
     )
+
+
+def activation(gpu: Gpu, width: int, item: int, inputs: int, quantizes: bool, sums_columns: bool) -> Tiling:
+    t = _tiling(gpu, max(width, 16), 16384 if quantizes else 4096, 16, 0, residents=4)
+    import dataclasses
+
+    return dataclasses.replace(t, width=width)

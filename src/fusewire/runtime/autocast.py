@@ -1,5 +1,7 @@
 """What torch's autocast would do to an operator of the same name."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -27,3 +29,10 @@ def active_dtype(tensor: Tensor) -> torch.dtype | None:
     if (device in _KEYS or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def disabled(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """For code that has already chosen its dtypes."""
+    return (
+        contextlib.nullcontext() if active_dtype(tensor) is None else torch.autocast(device_type(tensor), enabled=False)
+    )

@@ -16,6 +16,8 @@ class Gpu:
     processors: int
     warp_size: int
     shared_memory: int
+    # Whether tensor descriptors are served by a copy engine (Hopper's TMA and its successors).
+    has_descriptors: bool = False
 
     @property
     def max_warps(self) -> int:
@@ -23,7 +25,7 @@ class Gpu:
 
 
 # Few processors, so that small tests already make persistent programs loop.
-INTERPRETER = Gpu(capability=0, processors=2, warp_size=32, shared_memory=64 * 1024)
+INTERPRETER = Gpu(capability=0, processors=2, warp_size=32, shared_memory=64 * 1024, has_descriptors=True)
 
 
 @functools.cache
@@ -37,4 +39,5 @@ def gpu(index: int) -> Gpu:
         processors=found.multi_processor_count,
         warp_size=found.warp_size,
         shared_memory=getattr(found, "shared_memory_per_block_optin", 64 * 1024),
+        has_descriptors=not torch.version.hip and found.major >= 9,
     )

@@ -20,7 +20,8 @@ _current_stream = getattr(
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit` for a kernel that `Launch` starts.
 
-    Its arguments are pointers, then scalars annotated with a Triton dtype, then constants. No scalar
+    Its arguments are pointers, then any tensor descriptors, scalars annotated with a Triton dtype, and constants.
+    No scalar
     specialises, so a new row count never compiles anything.
     """
     parameters = inspect.signature(function).parameters.values()
@@ -55,8 +56,8 @@ class Launch:
         self.options = options
         self._compiled: dict[tuple[object, ...], tuple[Any, Any, Any] | None] = {}
 
-    def __call__(self, device: int, programs: int, tensors: Sequence[torch.Tensor | None], *scalars: float) -> None:
-        """Start `programs` programs on the current stream of GPU `device`."""
+    def __call__(self, device: int, programs: int, tensors: Sequence[torch.Tensor | None], *scalars: object) -> None:
+        """Start `programs` programs on the current stream of GPU `device`. With none, it only compiles."""
         if INTERPRETING:
             self._through_triton(programs, tensors, scalars)
             return
@@ -91,7 +92,7 @@ class Launch:
         if key not in self._compiled:
             self._compiled[key] = _launcher_of(compiled)
 
-    def _through_triton(self, programs: int, tensors: Sequence[object], scalars: Sequence[float]) -> Any:
+    def _through_triton(self, programs: int, tensors: Sequence[object], scalars: Sequence[object]) -> Any:
         return self.kernel[(programs,)](*tensors, *scalars, *self.constants, **self.options)
 
 

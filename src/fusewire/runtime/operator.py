@@ -14,13 +14,14 @@ from fusewire.runtime import backends
 Tensors = tuple[Tensor | None, ...]
 
 _LIBRARY = torch.library.Library("fusewire", "DEF")
-_MODULES = {"triton": "gpu", "cpu": "cpu"}
+_MODULES = {"triton": "gpu", "cpu": "cpu", "reference": "reference"}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = ("FakeTensor", "FunctionalTensor")
 
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _func_transforms_active = torch._C._are_functorch_transforms_active
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 _jit_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
 
 
@@ -85,6 +86,14 @@ class Operator:
             return self._apply(kernels, options, *tensors)
         return kernels.forward(*tensors, *options)
 
+    def emulate(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+        """Run `forward` and `backward` of the module `reference`, where the gradient is not a formula's."""
+        if _is_compiling() or _dispatch_modes() > 0:
+            return self.forward_op("reference", *tensors, *options)
+        if _func_transforms_active() or forward_ad._current_level >= 0:
+            raise RuntimeError(f"fusewire's 8-bit {self.name} supports neither torch.func nor forward-mode autograd")
+        return self._apply(self.kernels("reference"), options, *tensors)
+
     def kernels(self, backend: str) -> Any:
         """A back end's module, imported on first use because Triton is slow to load."""
         if backend not in self._kernels:
@@ -133,6 +142,15 @@ class Operator:
         function: Any = type(name, (torch.autograd.Function,), methods)
         # `Function.apply` only adds torch.func support, which `__call__` has sent to the reference.
         return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def take_saved(ctx: Any) -> tuple[list[Any], bool]:
+    """The saved tensors, and whether this is their last use, so that backward may overwrite or free its own."""
+    saved = list(ctx.saved_tensors)
+    last_use = hasattr(ctx, "kernels") and not _keeps_graph() and _dispatch_modes() == 0
+    if last_use and hasattr(ctx, "maybe_clear_saved_tensors"):
+        ctx.maybe_clear_saved_tensors()
+    return saved, last_use
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,5 +1,8 @@
 """Small tensor helpers for operators."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -26,3 +29,23 @@ def zero_all(*tensors: Tensor | None) -> None:
 def widened(*tensors: Tensor | None) -> torch.dtype:
     """The dtype that a reference computes in: float64 if any tensor is, else float32."""
     return torch.float64 if any(t is not None and t.dtype is torch.float64 for t in tensors) else torch.float32
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """The tensor as a matrix of its last dimension, even if it is empty or a scalar."""
+    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:]))
+
+
+def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new contiguous tensor in another shape. Autograd would forbid changing a plain view in place."""
+    return fresh if fresh.shape == shape else torch.ops.aten._unsafe_view.default(fresh, shape)
+
+
+def with_leading(fresh: Tensor, like: Tensor) -> Tensor:
+    """A new matrix with the leading dimensions of `like`."""
+    return reshaped(fresh, (*like.shape[:-1], fresh.shape[1]))
+
+
+def padded(size: int) -> int:
+    """The width of a row of 8-bit values: tensor cores load 16 bytes at a time."""
+    return (size + 15) // 16 * 16

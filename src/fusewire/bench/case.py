@@ -1,0 +1,50 @@
+"""One thing to measure."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fusewire.bench.catalog import all_specs
+from fusewire.ops.spec import Input, Shape, Spec
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Case:
+    """An operator at one shape. For matrix products the shape ends with the features projected to."""
+
+    operator: str
+    shape: Shape
+    dtype: torch.dtype
+    backward: bool = True
+    # The operator's 8-bit forms to measure in the same run, against the same peers.
+    precisions: tuple[str, ...] = ()
+    # In place of the operator's usual inputs.
+    given: tuple[tuple[str, Input], ...] | None = None
+    label: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.label or f"{self.operator} {'x'.join(map(str, self.shape))} {dtype_name(self.dtype)}"
+
+    @property
+    def spec(self) -> Spec:
+        return all_specs()[self.operator]
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        if self.given is not None:
+            return dict(self.given)
+        return self.spec.inputs(self.shape[:-1], self.shape[-1]) if self.spec.products else self.spec.inputs(self.shape)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(next(iter(self.inputs.values())).shape[:-1])
+
+    @property
+    def weights(self) -> list[Input]:
+        return [given for given in self.inputs.values() if given.parameter and len(given.shape) == 2]

@@ -1,0 +1,50 @@
+"""The floor of a case: the least work that any implementation must do, done by plain torch kernels."""
+
+import math
+
+import torch
+
+from fusewire.bench.case import Case
+from fusewire.bench.timing import Stages
+
+
+def elements_moved(case: Case, outputs: int) -> tuple[int, int]:
+    """The elements that a row operator must read and write, forward and backward."""
+    sizes = [math.prod(given.shape) for given in case.inputs.values() if not given.parameter]
+    # A residual norm reads back only the sum, and writes one gradient for both addends.
+    return sum(sizes) + outputs * sizes[0], (2 if outputs == 1 else 1) * sum(sizes) + outputs * sizes[0]
+
+
+def floor(case: Case, outputs: int, device: torch.device) -> Stages:
+    stages = _bare_products(case, device) if case.spec.products else _elementwise(case, outputs, device)
+    return stages[: 1 + case.backward]
+
+
+def _elementwise(case: Case, outputs: int, device: torch.device) -> Stages:
+    """`neg(x)`, then `x + g`, over as many bytes as the operator moves."""
+    forward, backward = elements_moved(case, outputs)
+    counts = forward // 2, backward // 3
+    buffers = torch.empty((3, -(-max(counts) // 64) * 64), dtype=case.dtype, device=device).normal_()
+    (x, _, y), (a, g, d) = (buffers[:, :count] for count in counts)
+    return (lambda _: torch.neg(x, out=y)), (lambda _: torch.add(a, g, out=d))
+
+
+def _bare_products(case: Case, device: torch.device) -> Stages:
+    """`mm` alone, in the case's dtype: once per weight forward, and twice backward."""
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=case.dtype, device=device)
+
+    weights = [random(*given.shape) if given.transposed else random(*given.shape).T for given in case.weights]
+    rows = {width: random(case.rows, width) for weight in weights for width in weight.shape}
+
+    def forward(_: object) -> None:
+        for weight in weights:
+            torch.mm(rows[weight.shape[0]], weight)
+
+    def backward(_: object) -> None:
+        for weight in weights:
+            torch.mm(rows[weight.shape[1]], weight.T)
+            torch.mm(rows[weight.shape[1]].T, rows[weight.shape[0]])
+
+    return forward, backward

@@ -1,0 +1,1 @@
+"""Several operators under one autograd node."""

@@ -1,0 +1,41 @@
+"""A transformer's MLP as one fused block, in any precision."""
+
+from torch import Tensor
+
+from fusewire.blocks.mlp.autograd import MLP
+from fusewire.ops.linear.arguments import cast_input, cast_parameter, gelu_kind, needs_gradients
+from fusewire.runtime import precisions
+
+
+def gelu_mlp(
+    input: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    approximate: str = "none",
+    precision: str | None = None,
+) -> Tensor:
+    """`linear(gelu(linear(input, w1, b1)), w2, b2)`. It saves one hidden tensor for backward, where eager saves two."""
+    kind, x = gelu_kind(approximate), cast_input(input)
+    precisions.check(precision, x)
+    w1 = cast_parameter("w1", w1, x, (None, x.shape[-1]), precision)
+    b1 = cast_parameter("b1", b1, x, (w1.shape[0],), precision)
+    w2 = cast_parameter("w2", w2, x, (None, w1.shape[0]), precision)
+    b2 = cast_parameter("b2", b2, x, (w2.shape[0],), precision)
+    return _run(kind, precision, x, w1, b1, None, w2, b2)
+
+
+def swiglu_mlp(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, precision: str | None = None) -> Tensor:
+    """`down(silu(gate(input)) * up(input))`. It saves two hidden tensors for backward, where eager saves four."""
+    x = cast_input(input)
+    precisions.check(precision, x)
+    w_gate = cast_parameter("w_gate", w_gate, x, (None, x.shape[-1]), precision)
+    w_up = cast_parameter("w_up", w_up, x, tuple(w_gate.shape), precision)
+    w_down = cast_parameter("w_down", w_down, x, (None, w_gate.shape[0]), precision)
+    return _run("silu", precision, x, w_gate, None, w_up, w_down, None)
+
+
+def _run(kind: str, precision: str | None, *tensors: Tensor | None) -> Tensor:
+    return MLP(tensors, (kind, precision, [needs_gradients(tensor) for tensor in tensors]))[0]

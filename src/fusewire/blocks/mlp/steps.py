@@ -1,0 +1,125 @@
+"""Forward and backward of an MLP, over a back end's toolkit.
+
+`a` and `b` are the activation's inputs: the results of the first layer and, in a gated MLP, of the second.
+Backward recomputes the activation from them in the pass that needs them anyway, so it is not saved. Only
+"fp8-all" keeps it, in 8 bits.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fusewire.ops.linear import layer
+from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
+from fusewire.runtime.autocast import disabled
+from fusewire.runtime.operator import Tensors
+from fusewire.runtime.precisions import FORMATS
+from fusewire.runtime.tensors import as_rows, with_leading
+
+
+def forward(
+    kit: Toolkit,
+    input: Tensor,
+    w_a: Tensor,
+    bias_a: Tensor | None,
+    w_b: Tensor | None,
+    w_out: Tensor,
+    bias_out: Tensor | None,
+    kind: str,
+    precision: str | None,
+    needs: Sequence[bool],
+) -> Tensors:
+    """The result, then for backward: a, b, the 8-bit input and activation with their limits, three weights' limits."""
+    rows, format, dtype = as_rows(input), FORMATS[precision], input.dtype
+    training, all_fp8 = any(needs), precision == "fp8-all"
+    a: Tensor | None
+    b = limit_a = limit_b = None
+    x8: Any = (None, None)
+    with disabled(input):
+        if format is None and w_b is None:
+            value, a = kit.linear_activation(kind, rows, w_a, bias_a, training)
+            hidden = Operand(value, None)
+        else:
+            x = Operand(rows, None) if format is None else kit.activate("identity", rows, None, format)
+            a, limit_a = layer.output(kit, x, w_a, bias_a, dtype)
+            if w_b is not None:
+                b, limit_b = layer.output(kit, x, w_b, None, dtype)
+            if all_fp8 and (needs[1] or needs[3]):
+                x8 = x.quantized
+            del x
+            hidden = kit.activate(kind, a, b, format)
+        if not training:
+            a = b = None
+        y, limit_out = layer.output(kit, hidden, w_out, bias_out, dtype)
+    hidden8: Any = hidden.quantized if all_fp8 and needs[4] else (None, None)
+    return with_leading(y, input), a, b, *x8, *hidden8, limit_a, limit_b, limit_out
+
+
+def backward(
+    kit: Toolkit, dy: Tensor, saved: list[Any], kind: str, precision: str | None, needs: Sequence[bool], last_use: bool
+) -> Tensors:
+    """The gradients of `forward`'s tensors. Each large tensor is dropped after its last use: that sets the peak."""
+    input, w_a, bias_a, w_b, w_out, bias_out, a, b, x8, x_limits, hidden8, hidden_limits, *limits = saved
+    if last_use:
+        saved.clear()
+    format, dtype, all_fp8 = FORMATS[precision], dy.dtype, precision == "fp8-all"
+    need_x, need_a, need_bias_a, need_b, need_out, need_bias_out = needs
+    need_hidden, need_weights = any(needs[:4]), need_a or need_b
+    recompute = need_out and not all_fp8
+    dx = dw_a = dbias_a = dw_b = dw_out = None
+
+    with disabled(dy):
+        grad, _, dbias_out, _ = kit.activate_backward(
+            "identity",
+            as_rows(dy),
+            None,
+            None,
+            format if need_hidden or (all_fp8 and need_out) else None,
+            wide=not all_fp8,
+            bias=bias_out if need_bias_out else None,
+        )
+        if need_out and all_fp8:
+            dw_out = layer.weight_gradient(kit, grad, Operand(None, Quantized(hidden8, hidden_limits)), w_out, dtype)
+            del hidden8
+        if not need_hidden:
+            if recompute:
+                dw_out = layer.weight_gradient(kit, grad, kit.activate(kind, a, b, None), w_out, dtype)
+            return None, None, None, None, dw_out, dbias_out
+
+        bias = bias_a if need_bias_a else None
+        if format is None and w_b is None:
+            da, db, dbias_a, value = kit.linear_activation_backward(
+                kind, as_rows(dy), w_out, a, bias, recompute, last_use
+            )
+        else:
+            dhidden = layer.input_gradient(kit, grad, w_out, limits[2], dtype)
+            grad = Operand(grad.wide, None)
+            da, db, dbias_a, value = kit.activate_backward(
+                kind,
+                dhidden,
+                a,
+                b,
+                format if need_x or (all_fp8 and need_weights) else None,
+                wide=format is None or (need_weights and not all_fp8),
+                bias=bias,
+                activation=recompute,
+                overwrite_grad=True,
+                overwrite_inputs=last_use,
+            )
+            del dhidden
+        del a, b
+        if recompute:
+            dw_out = layer.weight_gradient(kit, grad, Operand(value, None), w_out, dtype)
+        del value
+
+        if need_x:
+            dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)
+            if w_b is not None:
+                dx = layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx)
+            dx = with_leading(dx, dy)
+        if need_weights:
+            x = Operand(None, Quantized(x8, x_limits)) if all_fp8 else Operand(as_rows(input), None)
+            dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if need_a else None
+            dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if need_b else None
+    return dx, dw_a, dbias_a, dw_b, dw_out, dbias_out

@@ -1,0 +1,97 @@
+"""The toolkit's changes of format and layout, on Triton."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fusewire.ops.linear.toolkit import Quantized
+from fusewire.primitives.recast import largest, recast
+from fusewire.runtime.backends import INTERPRETING
+from fusewire.runtime.launch import Launch
+from fusewire.runtime.precisions import FULL_SCALE
+from fusewire.runtime.tensors import padded
+
+_LARGEST_PROGRAMS, _LARGEST_BLOCK = 4 if INTERPRETING else 512, 8192
+
+
+@functools.cache
+def _recast_plan(
+    width: int, stride: int, out_width: int, mode: str, detail: float, transpose: bool
+) -> tuple[Launch, int, int]:
+    rows, block = (128, 128) if mode == "balance" else (64, 64) if transpose else (16, 256)
+    launch = Launch(
+        recast,
+        width,
+        stride,
+        out_width,
+        mode,
+        detail,
+        transpose,
+        rows,
+        block,
+        num_warps=rows * block // 2048 if mode == "balance" else 4,
+    )
+    return launch, rows, -(-out_width // block)
+
+
+@functools.cache
+def _largest_plan(count: int) -> Launch:
+    return Launch(largest, count, _LARGEST_BLOCK, num_warps=8)
+
+
+def _recast(
+    source: Tensor,
+    width: int,
+    out: Tensor,
+    transpose: bool,
+    mode: str = "copy",
+    detail: float = 0,
+    factor: Tensor | None = None,
+    top: Tensor | None = None,
+) -> Tensor:
+    if out.numel():
+        rows, stride = source.shape
+        launch, tile_rows, across = _recast_plan(
+            width, stride, out.shape[0 if transpose else 1], mode, detail, transpose
+        )
+        launch(source.get_device(), -(-rows // tile_rows) * across, (source, factor, top, out), rows, out.shape[1])
+    return out
+
+
+def stored_layout(matrix: Tensor) -> tuple[Tensor, bool]:
+    """A contiguous matrix, and whether it is `matrix` transposed. Only other layouts are copied."""
+    if not matrix.is_contiguous() and matrix.T.is_contiguous():
+        return matrix.T, True
+    return matrix.contiguous(), False
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    """The transpose of a contiguous matrix, with adjacent columns."""
+    rows, width = matrix.shape
+    return _recast(matrix, width, matrix.new_empty((width, padded(rows))), True)[:, :rows]
+
+
+def quantize_tensor(matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
+    values = matrix.new_empty((matrix.shape[0], padded(matrix.shape[1])), dtype=format)
+    if not matrix.numel():
+        return Quantized(values, matrix.new_zeros(1, dtype=torch.float32))
+    source, transpose = stored_layout(matrix)
+    maxima = limit
+    if maxima is None:
+        maxima = matrix.new_empty(_LARGEST_PROGRAMS, dtype=torch.float32)
+        _largest_plan(source.numel())(source.get_device(), _LARGEST_PROGRAMS, (source, maxima))
+    limit = maxima.new_empty(1)
+    return Quantized(_recast(source, source.shape[1], values, transpose, "quantize", len(maxima), maxima, limit), limit)
+
+
+def dequantize(matrix: Quantized, width: int, dtype: torch.dtype) -> Tensor:
+    values, limits = matrix
+    out = values.new_empty((len(values), width), dtype=dtype)
+    return _recast(values, width, out, False, "dequantize", FULL_SCALE[values.dtype], limits)
+
+
+def balanced_transpose(values: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
+    """One operand of `outer_product`."""
+    rows, width = values.shape
+    return _recast(values, width, values.new_empty((width, padded(rows))), True, "balance", int(upper), pairs, top)

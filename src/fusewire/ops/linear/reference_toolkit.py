@@ -1,0 +1,130 @@
+"""The toolkit in plain PyTorch: the specification of every 8-bit step, and its emulation on any device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewire.ops.linear.toolkit import Gradients, Operand, Quantized
+from fusewire.runtime.precisions import EXPONENT_BITS, FP8, FP8_CARRY, FULL_SCALE, LEAST_LIMIT
+from fusewire.runtime.tensors import padded, widened
+
+# float32 sums this many products of int8 values exactly, even in TF32.
+_EXACT_TERMS = 1024
+APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+def apply(kind: str, a: Tensor) -> Tensor:
+    return a if kind == "identity" else F.silu(a) if kind == "silu" else F.gelu(a, approximate=APPROXIMATE[kind])
+
+
+def _limit_of(magnitudes: Tensor, format: torch.dtype) -> Tensor:
+    largest = F.pad(magnitudes, (0, 1)).amax(-1).float().nan_to_num(torch.inf, torch.inf)
+    return (
+        largest
+        if format is torch.int8
+        else ((largest.view(torch.int32) + FP8_CARRY) & EXPONENT_BITS).view(torch.float32)
+    )
+
+
+def _quantize(matrix: Tensor, limits: Tensor, format: torch.dtype) -> Quantized:
+    # A number over a tensor would be a reciprocal and a product, and round twice.
+    scaled = matrix.float() * (torch.full_like(limits, FULL_SCALE[format]) / limits.clamp_min(LEAST_LIMIT))[:, None]
+    if format is torch.int8:
+        scaled = scaled.nan_to_num(127.0).round()
+    width = matrix.shape[1]
+    return Quantized(F.pad(scaled, (0, padded(width) - width)).to(format).contiguous(), limits)
+
+
+def _operand(matrix: Tensor, format: torch.dtype | None, wide: bool) -> Operand:
+    quantized = None if format is None else _quantize(matrix, _limit_of(matrix.abs(), format), format)
+    return Operand(matrix.contiguous() if wide else None, quantized)
+
+
+def activate(kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None) -> Operand:
+    value = apply(kind, a.to(widened(a)))
+    return _operand((value if b is None else value * b).to(a.dtype), format, wide=format is None)
+
+
+def activate_backward(
+    kind: str,
+    grad: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    format: torch.dtype | None,
+    *,
+    wide: bool,
+    bias: Tensor | None = None,
+    activation: bool = False,
+    overwrite_grad: bool = False,
+    overwrite_inputs: bool = False,
+) -> Gradients:
+    dtype, sum_dtype = grad.dtype, widened(grad)
+    first, second = grad, Operand(None, None)
+    if a is not None:
+        g, x = grad.to(sum_dtype), a.to(sum_dtype)
+        if b is None:
+            first = torch.ops.aten.gelu_backward(g, x, approximate=APPROXIMATE[kind]).to(dtype)
+        else:
+            first = torch.ops.aten.silu_backward(g * b, x).to(dtype)
+            second = _operand((g * F.silu(x)).to(dtype), format, wide)
+    return Gradients(
+        _operand(first, format, wide),
+        second,
+        None if bias is None else first.sum(0, dtype=sum_dtype).to(bias.dtype),
+        activate(kind, a, b, None).wide if activation and a is not None else None,
+    )
+
+
+def quantize_tensor(matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
+    return _quantize(
+        matrix, _limit_of(matrix.abs().reshape(1, matrix.numel()), format) if limit is None else limit, format
+    )
+
+
+def dequantize(matrix: Quantized, width: int, dtype: torch.dtype) -> Tensor:
+    return (matrix.values[:, :width].float() * (matrix.limits * (1 / FULL_SCALE[matrix.values.dtype]))[:, None]).to(
+        dtype
+    )
+
+
+def _sums(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype is FP8 or a.is_meta or a.shape[1] <= _EXACT_TERMS:
+        return a.float() @ b.float().T
+    pieces = zip(a.split(_EXACT_TERMS, 1), b.split(_EXACT_TERMS, 1), strict=True)
+    return sum((left.float() @ right.float().T).long() for left, right in pieces).float()  # type: ignore[union-attr]
+
+
+def product(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    out = _sums(a.values, b.values) * (a.limits * FULL_SCALE[a.values.dtype] ** -2)[:, None] * b.limits
+    for term in (bias, addend):
+        if term is not None:
+            out = out + term
+    return out.to(dtype)
+
+
+def outer_product(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+    pairs = a.limits * b.limits
+    top = F.pad(pairs, (0, 1)).amax()
+    share = pairs / top
+    exponent = (share.view(torch.int32) >> 23 & 255) - 127
+
+    def balanced(values: Tensor, upper: int) -> Tensor:
+        factor = torch.where(share > 0, (((exponent + upper) >> 1) + 127 << 23).view(torch.float32), 0.0)
+        return (values.float() * factor[:, None]).to(FP8).float()
+
+    return (balanced(a.values, 1).T @ balanced(b.values, 0) * (top * FULL_SCALE[FP8] ** -2)).to(dtype)
+
+
+def linear_activation(
+    kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
+) -> tuple[Tensor, Tensor | None]:
+    a = F.linear(x, weight, bias)
+    return apply(kind, a), a if training else None
+
+
+def linear_activation_backward(
+    kind: str, dy: Tensor, weight: Tensor, a: Tensor, bias: Tensor | None, activation: bool, overwrite: bool
+) -> Gradients:
+    return activate_backward(kind, dy @ weight, a, None, None, wide=True, bias=bias, activation=activation)

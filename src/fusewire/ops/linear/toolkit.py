@@ -1,0 +1,79 @@
+"""What a back end provides for linear layers. The layers and the MLPs are written once, over this."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Quantized(NamedTuple):
+    """8-bit rows padded with zeros to a multiple of 16, and a float32 limit per row or one for all."""
+
+    values: Tensor
+    limits: Tensor
+
+
+class Operand(NamedTuple):
+    """A matrix in the forms that its products need."""
+
+    wide: Tensor | None
+    quantized: Quantized | None
+
+
+class Gradients(NamedTuple):
+    """The gradients of an activation's two inputs and of the first one's bias, and the activation itself."""
+
+    first: Operand
+    second: Operand
+    dbias: Tensor | None
+    activation: Tensor | None
+
+
+class Toolkit(Protocol):
+    """All tensors are matrices. A `kind` is "identity", "gelu", "gelu_tanh" or "silu"; a `format` an 8-bit dtype."""
+
+    def activate(self, kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None) -> Operand:
+        """`act(a) · b`: quantised by row if there is a format, else as it is."""
+
+    def activate_backward(
+        self,
+        kind: str,
+        grad: Tensor,
+        a: Tensor | None,
+        b: Tensor | None,
+        format: torch.dtype | None,
+        *,
+        wide: bool,
+        bias: Tensor | None = None,
+        activation: bool = False,
+        overwrite_grad: bool = False,
+        overwrite_inputs: bool = False,
+    ) -> Gradients:
+        """The gradients of `activate`, `wide` and in `format`. A `bias` asks for its gradient."""
+
+    def quantize_tensor(self, matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
+        """A matrix of any strides with one limit, which is found if it is not given."""
+
+    def dequantize(self, matrix: Quantized, width: int, dtype: torch.dtype) -> Tensor: ...
+
+    def product(
+        self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None = None, addend: Tensor | None = None
+    ) -> Tensor:
+        """`a @ b.T + bias + addend`. It may overwrite the addend."""
+
+    def outer_product(self, a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+        """`a.T @ b` in fp8, padding included.
+
+        Limits along a sum cannot be applied after it. So each pair of rows is first scaled by its share
+        of the largest pair's limits, half in each operand, which keeps both well inside fp8's range.
+        """
+
+    def linear_activation(
+        self, kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`act(x @ weight.T + bias)` and, if `training`, the activation's input."""
+
+    def linear_activation_backward(
+        self, kind: str, dy: Tensor, weight: Tensor, a: Tensor, bias: Tensor | None, activation: bool, overwrite: bool
+    ) -> Gradients:
+        """`activate_backward` of `dy @ weight`. With `overwrite`, `a` may be overwritten."""

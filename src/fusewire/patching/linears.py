@@ -1,0 +1,74 @@
+"""The rules for 8-bit linear layers, and for the parents whose layers share an input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewire.ops.linear import linear
+from fusewire.ops.linear.sharing import sharing_inputs
+from fusewire.patching import layers
+from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
+from fusewire.patching.survey import Survey
+
+# 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
+_LEAST_RATIO = 600
+
+
+class LinearFusion(Fusion):
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
+        self.label = f"linear ({precision})"
+
+    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if not module.training:
+            return "8 bits apply in training mode only"
+        return one_tensor_obstacle(args, kwargs) or layers.product_obstacle(args[0], module)
+
+    def run(self, module: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return linear(args[0], layers.weight_of(module), module.bias, precision=self.precision)
+
+
+class SharingFusion(Fusion):
+    label = "its layers share one quantised input"
+
+    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        return None
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return type(module).forward(module, *args, **kwargs)
+        with sharing_inputs():
+            return type(module).forward(module, *args, **kwargs)
+
+
+def why_not_quantized(layer: nn.Module, survey: Survey) -> str | None:
+    outputs, inputs = layers.weight_of(layer).shape
+    if layer in survey.experts:
+        return "mixture-of-experts layers stay in 16 bits"
+    if survey.in_blocks is not None and layer not in survey.in_blocks:
+        return "it is outside the repeated blocks, so it stays in 16 bits"
+    if not survey.quantize_small and inputs * outputs < _LEAST_RATIO * (inputs + outputs):
+        return f"{inputs} to {outputs} features is too small to gain from 8 bits, so it stays in 16"
+    return None
+
+
+def match_layer(module: nn.Module, survey: Survey) -> Fusion | None:
+    if survey.precision is None or not layers.is_linear(module):
+        return None
+    if type(module).__name__ == "NonDynamicallyQuantizableLinear":
+        raise LeaveAlone("its parent reads its weight without calling it")
+    reason = why_not_quantized(module, survey)
+    if reason is None and survey.in_blocks is None:
+        reason = "the model has no repeated blocks, so only its MLPs are put in 8 bits"
+    if reason is not None:
+        raise LeaveAlone(reason)
+    return LinearFusion(survey.precision)
+
+
+def match_parent(module: nn.Module, survey: Survey) -> Fusion | None:
+    """A module with three or more 8-bit layers of one input width, as attention has."""
+    quantized = [child for child in module.children() if isinstance(survey.outcomes.get(child), LinearFusion)]
+    widths = [layers.weight_of(child).shape[1] for child in quantized]
+    has_forward = type(module).forward is not nn.Module.forward
+    return SharingFusion() if has_forward and len(widths) >= 3 and len(set(widths)) < len(widths) else None

@@ -1,0 +1,129 @@
+"""Starting the GEMM: its plan, descriptors and grid."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fusewire.primitives import gemm_plans
+from fusewire.primitives.gemm import gemm
+from fusewire.primitives.gemm_plans import Plan, Problem
+from fusewire.runtime import devices
+from fusewire.runtime.launch import Launch
+
+_MOST_ROWS = 2**31 - 2**10
+
+
+class _Planned:
+    def __init__(self, device: int, problem: Problem, plan: Plan) -> None:
+        self.plan = plan
+        self._device = device
+        self._launch = Launch(gemm, problem, plan, num_warps=plan.warps, num_stages=plan.stages)
+        self._across = -(-problem.n // plan.n)
+        self._most_programs = plan.residents * devices.gpu(device).processors or 2**31 - 1
+        out_block = [plan.m, plan.n // plan.slices]
+        self._blocks = [plan.m, plan.k], [plan.n, plan.k] if problem.b_k_major else [plan.k, plan.n], *[out_block] * 3
+
+    def __call__(self, tensors: Sequence[Any], rows: int, compile_only: bool = False) -> None:
+        descriptors: list[Any] = [None] * 5
+        if self.plan.descriptors:
+            matrices = (*tensors[:2], *tensors[5:8])
+            descriptors = [
+                None if matrix is None else TensorDescriptor(matrix, list(matrix.shape), [_stride(matrix), 1], block)
+                for matrix, block in zip(matrices, self._blocks, strict=True)
+            ]
+        programs = 0 if compile_only else min(-(-rows // self.plan.m) * self._across, self._most_programs)
+        self._launch(self._device, programs, tensors, *descriptors, rows)
+
+
+class _Choice:
+    """A problem's plans by row count. All are compiled together, so a new row count never compiles."""
+
+    def __init__(self, device: int, problem: Problem, short: bool) -> None:
+        gpu = devices.gpu(device)
+        plans = (*(gemm_plans.short_plans(gpu, problem) if short else ()), (_MOST_ROWS, gemm_plans.plan(gpu, problem)))
+        self.plans = [(most, _Planned(device, problem, plan)) for most, plan in plans]
+        self._compiled: set[tuple[object, ...]] = set()
+
+    def for_rows(self, rows: int) -> _Planned:
+        for most, planned in self.plans:
+            if rows <= most:
+                return planned
+        raise ValueError(f"input must have at most {_MOST_ROWS} rows, got {rows}")
+
+    def compile_all(self, tensors: Sequence[Any], rows: int) -> None:
+        variant = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+        if variant not in self._compiled:
+            self._compiled.add(variant)
+            for _, planned in self.plans:
+                planned(tensors, rows, compile_only=True)
+
+
+@functools.cache
+def _choice(device: int, short: bool, *fields: Any) -> _Choice:
+    return _Choice(device, Problem(*fields), short)
+
+
+def _stride(matrix: Tensor) -> int:
+    return matrix.stride(0) if matrix.shape[0] > 1 else matrix.shape[1]
+
+
+def _aligned(matrix: Tensor | None) -> bool:
+    return matrix is None or (matrix.data_ptr() | _stride(matrix) * matrix.element_size()) % 16 == 0
+
+
+def float32_precision(gpu: devices.Gpu) -> str:
+    """Follows torch's setting. Three TF32 products keep float32's accuracy, and still run on tensor cores."""
+    if gpu.capability < 80:
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def run_gemm(
+    a: Tensor,
+    b: Tensor,
+    b_k_major: bool,
+    out: Tensor,
+    *,
+    limits: tuple[Tensor | None, Tensor | None] = (None, None),
+    unit: float = 1.0,
+    bias: Tensor | None = None,
+    given: Tensor | None = None,
+    second: Tensor | None = None,
+    activation: str = "identity",
+    column_sums: bool = False,
+    short: bool = False,
+) -> Tensor | None:
+    """Launch `gemm` on matrices with adjacent columns. Returns the partial column sums, if they are asked for.
+
+    `short` adds the plans for few rows.
+    """
+    device, (rows, n), item = a.get_device(), out.shape, a.element_size()
+    gpu = devices.gpu(device)
+    choice = _choice(
+        device,
+        short,
+        n,
+        a.shape[1],
+        _stride(a),
+        _stride(b),
+        b_k_major,
+        item,
+        activation,
+        given is not None,
+        unit,
+        limits[1] is not None and limits[1].numel() > 1,
+        float32_precision(gpu) if item == 4 else None,
+        item == 2 and gpu.capability >= 80,
+        _aligned(a) and _aligned(b) and _aligned(out) and _aligned(given),
+    )
+    planned = choice.for_rows(rows)
+    partial = out.new_empty((-(-rows // planned.plan.m), n), dtype=torch.float32) if column_sums else None
+    tensors = (a, b, *limits, bias, given, out, second, partial)
+    if short:
+        choice.compile_all(tensors, rows)
+    planned(tensors, rows)
+    return partial
