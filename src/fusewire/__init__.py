@@ -1,6 +1,6 @@
 """Fused kernels that make PyTorch transformers train faster, in less memory."""
 
-from fusewire import nn
+from fusewire import amp, nn, optim
 from fusewire.blocks.mlp import gelu_mlp, swiglu_mlp
 from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
 from fusewire.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "amp",
     "backend",
     "explain",
     "gelu_mlp",
@@ -22,6 +23,7 @@ __all__ = [
     "linear",
     "linear_gelu",
     "nn",
+    "optim",
     "patch",
     "poly_norm",
     "rms_norm",

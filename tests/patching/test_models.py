@@ -55,7 +55,7 @@ def test_pretrained_gpt2_keeps_the_tolerance_rule(backend):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    ids = torch.tensor([tokenizer(text.standard_library()[:2000])["input_ids"][:48]], device=backend.device)
+    ids = torch.tensor(tokenizer(text.standard_library()[:3000])["input_ids"][:128], device=backend.device).view(4, 32)
     batch = {"input_ids": ids, "labels": ids}
     judge = models.judge(model, batch)
     if backend.interpreted:  # Its products have too many tiles for the interpreter.
@@ -63,7 +63,7 @@ def test_pretrained_gpt2_keeps_the_tolerance_rule(backend):
     else:
         assert labels(fw.patch(model)) == {"layer_norm": 25, "gelu_mlp": 12}
     with backend.proves_kernels_ran(50):
-        assert judge.assess(models.logits_and_gradients(model, batch))[1] == []
+        assert judge(model) == []
 
 
 def test_generation_and_hidden_states():

@@ -21,6 +21,6 @@ def test_a_launcher_with_other_arguments_falls_back(triton_backend):
     x = torch.randn(8, 88, device="cuda")
     expected = fw.rms_norm(x, 88)
     launch = triton_backend.launches[0]
-    with mock.patch.dict(launch._compiled, dict.fromkeys(launch._compiled, (lambda: None, None, None))):
+    with mock.patch.dict(launch._compiled, dict.fromkeys(launch._compiled, (lambda: None, ()))):
         assert torch.equal(fw.rms_norm(x, 88), expected)
         assert set(launch._compiled.values()) == {None}

@@ -28,7 +28,8 @@ def grads_for(spec, inputs):
 def assert_within_tolerance(spec, inputs, backend, grads=None, fused=None):
     """The tolerance rule for outputs and gradients. Returns our results."""
     grads = grads_for(spec, inputs) if grads is None else grads
-    differentiated = any(tensor.requires_grad for tensor in inputs.values())
+    # A weight's gradient alone may need nothing but torch's product.
+    differentiated = any(t.requires_grad and not (spec.products and n in spec.parameters) for n, t in inputs.items())
     with backend.proves_kernels_ran(at_least=1 + differentiated):
         results = accuracy.evaluate(fused or spec.fused, inputs, grads)
     assert accuracy.judge_for(spec, inputs, grads).assess(results)[1] == []

@@ -54,8 +54,17 @@ def logits_and_gradients(model, batch):
 
 
 def judge(model, batch):
-    """Holds a patched copy to the tolerance rule. Call it before patching."""
+    """Returns a function that lists where a patched model breaks the tolerance rule. Call this before patching.
+
+    The gradients are judged as one result, each in units of its own size. One tensor's error is no yardstick:
+    between two plain float32 forms of GPT-2's GELU it differs ninefold, either way.
+    """
     exact = logits_and_gradients(copy.deepcopy(model).double(), batch)
-    # A key's bias has no effect on softmax: its gradient is rounding noise, at the size of its neighbours'.
-    least = {name: exact[name.replace("key", "query")].abs().max().item() for name in exact if "key.bias" in name}
-    return accuracy.Judge(exact, logits_and_gradients(model, batch), least)
+    sizes = {name: accuracy.Size.of(value).typical for name, value in exact.items() if name != "logits"}
+
+    def pooled(results):
+        gradients = [results[name].flatten() / size for name, size in sizes.items()]
+        return {"logits": results["logits"], "gradients": torch.cat(gradients)}
+
+    rule = accuracy.Judge(pooled(exact), pooled(logits_and_gradients(model, batch)))
+    return lambda patched: rule.assess(pooled(logits_and_gradients(patched, batch)))[1]

@@ -73,6 +73,15 @@ def main(name):
         fw.layer_norm(x, 1024, return_stats=True)
         for dtype in (torch.float16, torch.float32):
             fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
+        for optimizer_class in (fw.optim.AdamW, fw.optim.StableAdamW):
+            x.grad = torch.zeros_like(x)
+            stable = optimizer_class is fw.optim.StableAdamW
+            optimizer_class(
+                [x], amsgrad=stable, stochastic_rounding=stable, max_grad_norm=1.0 if stable else None
+            ).step()
+        scale, steps = torch.ones(1), torch.zeros(1, dtype=torch.int32)
+        fw.optim.clip_grad_norm_(x, 1.0)
+        fw.amp.update_loss_scaling([x.grad], fw.amp.unscale_and_check([x.grad], scale) > 0, scale, steps, steps)
         assert max(kernel.metadata.shared for kernel in compiled) <= shared_memory
 
 

@@ -48,3 +48,9 @@ class Case:
     @property
     def weights(self) -> list[Input]:
         return [given for given in self.inputs.values() if given.parameter and len(given.shape) == 2]
+
+    @property
+    def largest_tensor(self) -> int:
+        """In elements, among the inputs and the products' results."""
+        results = [self.rows * max(given.shape) for given in self.weights]
+        return max(results + [math.prod(given.shape) for given in self.inputs.values()])

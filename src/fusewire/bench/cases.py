@@ -1,7 +1,6 @@
 """From what the user names to the cases to measure."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ import torch
 from fusewire.bench.case import Case
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import UsageError
+from fusewire.bench.loss_scaling import ListCase
 from fusewire.bench.suites import SUITES
 from fusewire.ops.spec import Shape
 
@@ -36,19 +36,16 @@ def parse_shape(text: str) -> Shape:
     sizes = re.split(r"\s*[x×*,]\s*", text.strip().lower())
     if not 2 <= len(sizes) <= 8 or not all(re.fullmatch(r"[1-9][0-9]{0,11}", size) for size in sizes):
         raise UsageError(f"a shape must be 2 to 8 positive sizes, as in 8x1024x4096, got {text!r}")
-    shape = tuple(map(int, sizes))
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise UsageError(f"the shape {text} has more than {_MOST_ELEMENTS:,} elements")
-    return shape
+    return tuple(map(int, sizes))
 
 
 def select(
     names: Sequence[str], shapes: Sequence[str], dtype: str | None, name_filter: str | None, device: torch.device
-) -> list[Case]:
+) -> list[Case | ListCase]:
     if not names:
         raise UsageError(f"name a suite or an operator: {', '.join(targets())}")
     default_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    cases: list[Case] = []
+    cases: list[Case | ListCase] = []
     for name in names:
         if name in SUITES:
             if shapes:
@@ -62,7 +59,12 @@ def select(
         else:
             raise UsageError(f"{name!r} is neither a suite nor an operator: choose from {', '.join(targets())}")
     if dtype is not None:
-        cases = [dataclasses.replace(case, dtype=parse_dtype(dtype)) for case in cases]
+        cases = [
+            dataclasses.replace(case, dtype=parse_dtype(dtype)) if isinstance(case, Case) else case for case in cases
+        ]
+    for case in cases:
+        if isinstance(case, Case) and case.largest_tensor > _MOST_ELEMENTS:
+            raise UsageError(f"{case.name} has a tensor of more than {_MOST_ELEMENTS:,} elements")
     kept = [case for case in dict.fromkeys(cases) if (name_filter or "").lower() in case.name.lower()]
     if not kept:
         raise UsageError(f"--filter {name_filter!r} matches none of the {len(cases)} cases; --list shows them")

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.bench import accuracy, floors, machine, peers, timing
+from fusewire.bench import accuracy, floors, loss_scaling, machine, peers, timing
 from fusewire.bench.case import Case, dtype_name
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import first_line
+from fusewire.bench.loss_scaling import ListCase
 from fusewire.bench.results import OURS, Row, is_ours
 from fusewire.ops.spec import Spec, as_tuple, build
 from fusewire.runtime import backends
@@ -24,21 +25,22 @@ from fusewire.runtime import backends
 _HOST_BOUND_ELEMENTS = 2**17
 
 
-def measure(case: Case, device: torch.device, against: Sequence[str]) -> Row:
+def measure(case: Case | ListCase, device: torch.device, against: Sequence[str]) -> Row:
     """One result row. Our wrong result is not timed; a peer's is timed, and marked."""
     row: Row = {
         "kind": "operator",
         "case": case.name,
         "operator": case.operator,
-        "shape": list(case.shape),
-        "dtype": dtype_name(case.dtype),
+        "shape": list(case.shape) if isinstance(case, Case) else [case.elements],
+        "dtype": dtype_name(case.dtype) if isinstance(case, Case) else "float32",
         "backend": backends.describe(device.type),
         "machine": machine.describe(device),
     }
     try:
-        return row | {"contenders": _measure(case, device, against)}
+        found = _measure(case, device, against) if isinstance(case, Case) else loss_scaling.measure(case, device)
     except (torch.OutOfMemoryError, MemoryError) as error:
-        return row | {"contenders": {OURS: {"status": "out of memory", "detail": first_line(error)}}}
+        found = {OURS: {"status": "out of memory", "detail": first_line(error)}}
+    return row | {"contenders": found}
 
 
 def _our_specs(case: Case) -> dict[str, Spec]:
@@ -142,7 +144,9 @@ def _peak_bytes(stages: timing.Stages, device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def compile_ahead(cases: Sequence[Case], device: torch.device, against: Sequence[str], jobs: int) -> Iterator[None]:
+def compile_ahead(
+    cases: Sequence[Case | ListCase], device: torch.device, against: Sequence[str], jobs: int
+) -> Iterator[None]:
     """Fill the compilers' disk caches from `jobs` processes, yielding once per case. Nothing is timed meanwhile."""
     with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(_warm, case, device, against) for case in cases]
@@ -150,7 +154,9 @@ def compile_ahead(cases: Sequence[Case], device: torch.device, against: Sequence
             yield
 
 
-def _warm(case: Case, device: torch.device, against: Sequence[str]) -> None:
+def _warm(case: Case | ListCase, device: torch.device, against: Sequence[str]) -> None:
+    if isinstance(case, ListCase):
+        return
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1

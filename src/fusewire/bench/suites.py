@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 import torch
 
 from fusewire.bench.case import Case
+from fusewire.bench.loss_scaling import ListCase, gpt2_shapes
 from fusewire.ops.spec import Input, Shape
 
 # From Apache MXNet's pull request 19562.
@@ -28,7 +30,7 @@ def _gemm_gelu(x: Shape, n: int, dtype: torch.dtype, seed: int, small: bool = Fa
     return case if bias else dataclasses.replace(case, label=f"{case.name} no bias")
 
 
-SUITES = {
+SUITES: dict[str, Sequence[Case | ListCase]] = {
     # From a benchmark manifest for ONNX Runtime's GemmFastGelu.
     "gemm-gelu": [
         _gemm_gelu((8, 384, 768), 3072, torch.float32, 5200),
@@ -55,5 +57,11 @@ SUITES = {
     ],
     "layernorm": [
         Case("layer_norm", tuple(map(int, shape.split("x"))), torch.float32) for shape in _LAYER_NORM_SHAPES.split()
+    ],
+    "loss-scaling": [
+        ListCase("update", "GPT-2 124M", gpt2_shapes(768, 12)),
+        ListCase("update", "GPT-2 1.5B", gpt2_shapes(1600, 48)),
+        ListCase("update", "LoRA, 900 tensors", ((16, 4096),) * 900),
+        ListCase("update_loss_scaling", "1,000 gradients", ((1024, 256), (1024,), (512, 1024), (256,)) * 250),
     ],
 }

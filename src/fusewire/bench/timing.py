@@ -59,7 +59,7 @@ def time_stages(contenders: Mapping[str, Stages], device: torch.device) -> dict[
 
 def time_host(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Timing]:
     """The time that a call keeps the host busy, in bursts short enough never to fill the GPU's queue."""
-    return _time_bursts(calls, device, bursts=_LEAST_REPEATS, burst=10, wait=False)
+    return _time_bursts(calls, device, bursts=_LEAST_REPEATS, burst=100, wait=False)
 
 
 def time_wall(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Timing]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fusewire.bench import models
+from fusewire.bench import models, updates
 from fusewire.bench.data import Batches
 from fusewire.bench.models import Recipe
 from fusewire.bench.results import OURS
@@ -17,7 +17,6 @@ from fusewire.bench.timing import synchronize
 from fusewire.patching import explain, patch
 
 _WARMUP_SHARE = 0.4
-_MAX_GRAD_NORM = 1.0
 
 
 def train(
@@ -36,8 +35,13 @@ def train(
         patch(model, precision=precision)
     setup_seconds = time.perf_counter() - start
 
-    optimizer = torch.optim.AdamW(model.parameters(), recipe.learning_rate, betas=(0.9, 0.95), fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=recipe.autocast is torch.float16)
+    optimizer, scaler, update = updates.build(
+        OURS if contender == OURS else "torch fused",
+        list(model.parameters()),
+        scales=recipe.autocast is torch.float16,
+        lr=recipe.learning_rate,
+        betas=(0.9, 0.95),
+    )
 
     def loss_of(batch: dict[str, Tensor]) -> Tensor:
         with torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None):
@@ -52,10 +56,7 @@ def train(
         start = time.perf_counter()
         loss = loss_of(batch)
         scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
-        scaler.step(optimizer)
-        scaler.update()
+        update()
         optimizer.zero_grad()
         synchronize(device)
         seconds.append(time.perf_counter() - start)

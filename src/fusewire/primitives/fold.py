@@ -5,7 +5,6 @@ A row of the partial sums holds `FIRST` values of one gradient and then `SECOND`
 
 import functools
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -63,27 +62,10 @@ def overlaps(gpu: devices.Gpu) -> bool:
 
 
 @functools.cache
-def _plan(device: int, first: int, second: int) -> tuple[Launch, int]:
+def fold_plan(device: int, first: int, second: int) -> tuple[Launch, int]:
+    """The launch, which takes the partial sums, both gradients and the row count, and its number of programs."""
     total = first + second
     block = min(triton.next_power_of_2(total), 8 if total <= 2048 else 32)
     overlap = overlaps(devices.gpu(device))
     options = {"launch_pdl": True} if overlap else {}
     return Launch(_fold, first, second, 8192 // block, block, overlap, num_warps=8, **options), -(-total // block)
-
-
-def fold(
-    device: int,
-    partial: torch.Tensor,
-    split: int,
-    first: torch.Tensor | None,
-    second: torch.Tensor | None,
-    always: bool = False,
-) -> None:
-    """Sum `partial`'s rows: columns before `split` into `first`, the rest into `second`.
-
-    One row needs no fold if it came from `store_partial`; other sources set `always`.
-    """
-    count, total = partial.shape
-    if count > 1 or always:
-        launch, programs = _plan(device, split, total - split)
-        launch(device, programs, (partial, first, second), count)

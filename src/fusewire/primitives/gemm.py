@@ -72,15 +72,6 @@ def _slices(block, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _prefetch(pointer, m, n, rows, G: tl.constexpr, P: tl.constexpr):
-    """Ask for the tile that the epilogue will read, a cache line per thread."""
-    row = tl.minimum(tl.arange(0, P.m) + m, rows - 1).to(tl.int64)
-    column = tl.minimum(tl.arange(0, P.n // 64) * 64 + n, G.n - 1)
-    address = (pointer + row[:, None] * G.n + column[None, :]).to(tl.int64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
-
-
-@triton.jit
 def _finish(
     total,
     a_limit_ptr,
@@ -123,14 +114,11 @@ def _finish(
             if given_ptr is not None:
                 value += given
         elif given_ptr is None:
+            value, slope = value_and_slope(value, G.activation, G.hardware_tanh and second_ptr is None)
             if second_ptr is not None:
-                _store(second_ptr, second_desc, value, m, n, rows, G)
-            value = value_and_slope(value, G.activation, G.hardware_tanh)[0]
+                _store(second_ptr, second_desc, slope, m, n, rows, G)
         else:
-            activation, slope = value_and_slope(given, G.activation)
-            if second_ptr is not None:
-                _store(second_ptr, second_desc, activation, m, n, rows, G)
-            value *= slope
+            value *= given
             if partial_ptr is not None:
                 tl.store(partial_ptr + (m // P.m).to(tl.int64) * G.n + column, tl.sum(value, 0), column < G.n)
         _store(out_ptr, out_desc, value, m, n, rows, G)
@@ -159,16 +147,13 @@ def gemm(
     """`value = a @ b`, dequantised by the limits, plus the bias. Then, by activation and `given`:
 
     - "identity": `out = value + given`.
-    - An activation: `out = act(value)`, and `second = value`.
-    - An activation and `given`: `out = value · act'(given)`, `second = act(given)`, and `partial` takes
-      each tile's column sums of `out`.
+    - An activation: `out = act(value)`, and `second = act'(value)`.
+    - "slope": `out = value · given`, and `partial` takes each tile's column sums of `out`.
     """
     first, programs = tl.program_id(0), tl.num_programs(0)
     tiles = tl.cdiv(rows, P.m) * ((G.n + P.n - 1) // P.n)
     if P.residents == 0:
         m, n = _corner(first, rows, G, P)
-        if P.prefetch:
-            _prefetch(given_ptr, m, n, rows, G, P)
         total = _multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G, P)
         _finish(total, a_limit_ptr, b_limit_ptr, bias_ptr, given_ptr, out_ptr, second_ptr, partial_ptr,
                 given_desc, out_desc, second_desc, m, n, rows, G, P)  # fmt: skip
@@ -177,8 +162,6 @@ def gemm(
         finished = first - programs
         for tile in tl.range(first, tiles, programs, flatten=True):
             m, n = _corner(tile, rows, G, P)
-            if P.prefetch:
-                _prefetch(given_ptr, m, n, rows, G, P)
             total = _multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G, P)
             finished += programs
             m, n = _corner(finished, rows, G, P)

@@ -27,7 +27,7 @@ class _Planned:
         out_block = [plan.m, plan.n // plan.slices]
         self._blocks = [plan.m, plan.k], [plan.n, plan.k] if problem.b_k_major else [plan.k, plan.n], *[out_block] * 3
 
-    def __call__(self, tensors: Sequence[Any], rows: int, compile_only: bool = False) -> None:
+    def __call__(self, tensors: Sequence[Any], rows: int) -> None:
         descriptors: list[Any] = [None] * 5
         if self.plan.descriptors:
             matrices = (*tensors[:2], *tensors[5:8])
@@ -35,36 +35,16 @@ class _Planned:
                 None if matrix is None else TensorDescriptor(matrix, list(matrix.shape), [_stride(matrix), 1], block)
                 for matrix, block in zip(matrices, self._blocks, strict=True)
             ]
-        programs = 0 if compile_only else min(-(-rows // self.plan.m) * self._across, self._most_programs)
+        programs = min(-(-rows // self.plan.m) * self._across, self._most_programs)
         self._launch(self._device, programs, tensors, *descriptors, rows)
 
 
-class _Choice:
-    """A problem's plans by row count. All are compiled together, so a new row count never compiles."""
-
-    def __init__(self, device: int, problem: Problem, short: bool) -> None:
-        gpu = devices.gpu(device)
-        plans = (*(gemm_plans.short_plans(gpu, problem) if short else ()), (_MOST_ROWS, gemm_plans.plan(gpu, problem)))
-        self.plans = [(most, _Planned(device, problem, plan)) for most, plan in plans]
-        self._compiled: set[tuple[object, ...]] = set()
-
-    def for_rows(self, rows: int) -> _Planned:
-        for most, planned in self.plans:
-            if rows <= most:
-                return planned
-        raise ValueError(f"input must have at most {_MOST_ROWS} rows, got {rows}")
-
-    def compile_all(self, tensors: Sequence[Any], rows: int) -> None:
-        variant = tuple(None if tensor is None else tensor.dtype for tensor in tensors)
-        if variant not in self._compiled:
-            self._compiled.add(variant)
-            for _, planned in self.plans:
-                planned(tensors, rows, compile_only=True)
-
-
 @functools.cache
-def _choice(device: int, short: bool, *fields: Any) -> _Choice:
-    return _Choice(device, Problem(*fields), short)
+def _plans(device: int, short: bool, *fields: Any) -> list[tuple[int, _Planned]]:
+    """A problem's plans, each after the most rows that it serves."""
+    gpu, problem = devices.gpu(device), Problem(*fields)
+    plans = (*(gemm_plans.short_plans(gpu, problem) if short else ()), (_MOST_ROWS, gemm_plans.plan(gpu, problem)))
+    return [(most, _Planned(device, problem, plan)) for most, plan in plans]
 
 
 def _stride(matrix: Tensor) -> int:
@@ -75,9 +55,11 @@ def _aligned(matrix: Tensor | None) -> bool:
     return matrix is None or (matrix.data_ptr() | _stride(matrix) * matrix.element_size()) % 16 == 0
 
 
-def float32_precision(gpu: devices.Gpu) -> str:
+def float32_precision(a: Tensor) -> str | None:
     """Follows torch's setting. Three TF32 products keep float32's accuracy, and still run on tensor cores."""
-    if gpu.capability < 80:
+    if a.dtype is not torch.float32:
+        return None
+    if devices.gpu(a.get_device()).capability < 80:
         return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
@@ -103,7 +85,7 @@ def run_gemm(
     """
     device, (rows, n), item = a.get_device(), out.shape, a.element_size()
     gpu = devices.gpu(device)
-    choice = _choice(
+    plans = _plans(
         device,
         short,
         n,
@@ -112,18 +94,19 @@ def run_gemm(
         _stride(b),
         b_k_major,
         item,
+        a.dtype is torch.float8_e4m3fn,
+        out.element_size() == 4,
         activation,
         given is not None,
         unit,
         limits[1] is not None and limits[1].numel() > 1,
-        float32_precision(gpu) if item == 4 else None,
+        float32_precision(a),
         item == 2 and gpu.capability >= 80,
         _aligned(a) and _aligned(b) and _aligned(out) and _aligned(given),
     )
-    planned = choice.for_rows(rows)
+    if rows > _MOST_ROWS:
+        raise ValueError(f"input must have at most {_MOST_ROWS} rows, got {rows}")
+    planned = next(planned for most, planned in plans if rows <= most)
     partial = out.new_empty((-(-rows // planned.plan.m), n), dtype=torch.float32) if column_sums else None
-    tensors = (a, b, *limits, bias, given, out, second, partial)
-    if short:
-        choice.compile_all(tensors, rows)
-    planned(tensors, rows)
+    planned((a, b, *limits, bias, given, out, second, partial), rows)
     return partial

@@ -16,8 +16,11 @@ class Problem:
     b_k_major: bool
     # Bytes per element of the operands.
     item: int
+    is_fp8: bool
+    # Whether the result is float32.
+    wide_out: bool
     activation: str = "identity"
-    # Whether the epilogue reads a tile: an addend, or the activation's input.
+    # Whether the epilogue reads a tile: an addend, or an activation's slope.
     given: bool = False
     # One over the product of the 8-bit operands' full scales.
     unit: float = 1.0
@@ -40,7 +43,6 @@ class Plan:
     slices: int = 1
     band: int = 8
     descriptors: bool = False
-    prefetch: bool = False
 
 
 def plan(gpu: Gpu, problem: Problem) -> Plan:
@@ -48,11 +50,29 @@ def plan(gpu: Gpu, problem: Problem) -> Plan:
     descriptors = gpu.has_descriptors and problem.aligned
     if gpu == INTERPRETER:
         return Plan(32, 256, 256, 4, 1, residents=1, slices=2, band=2, descriptors=descriptors)
-    if descriptors and gpu.capability == 90 and problem.item < 4:
-        return Plan(128, 256, 128 // problem.item, 8, 3, residents=1, slices=4, descriptors=True)
-    return Plan(128, 64 if problem.item == 4 else 128, 64 // min(problem.item, 2), 4, 2)
+    depth = 128 // problem.item
+    if gpu.capability < 80:
+        return Plan(128, 64, depth // 2, 4, 2)
+    if not descriptors or gpu.capability != 90:
+        # Within the 99 KB of shared memory that every GPU since Ampere has.
+        return Plan(128, 64, depth, 4, 3) if problem.item == 4 else Plan(128, 128, depth // 2, 4, 3, slices=2)
+    if problem.input_precision == "tf32x3":
+        return Plan(128, 64, depth, 8, 3, descriptors=True)
+    if problem.is_fp8 and problem.n % 256 == 0 and not problem.given:
+        return Plan(128, 256, depth, 8, 4, residents=1, slices=4 if problem.wide_out else 2, descriptors=True)
+    # Two programs share a processor, so that one multiplies while the other is in its epilogue.
+    slices = (2 if problem.item == 1 and not problem.given else 4) * (2 if problem.wide_out else 1)
+    return Plan(128, 128, depth, 4, 3, residents=2, slices=slices, descriptors=True)
 
 
 def short_plans(gpu: Gpu, problem: Problem) -> tuple[tuple[int, Plan], ...]:
-    """Plans for short inputs, each after the most rows that it serves."""
-    return (2, Plan(1, 32, 256, 4, 2)), (128, Plan(32, 32, 64, 4, 3))
+    """Plans for short inputs, each after the most rows that it serves. Small tiles fill the processors."""
+    if gpu == INTERPRETER:
+        return (1, Plan(1, 128, 128, 4, 1)), (most_short_rows(problem.n), Plan(64, 64, 128, 4, 1))
+    stages = 2 if gpu.capability < 80 else 4
+    small = Plan(16, 64, 64, 4, stages) if problem.item == 4 else Plan(64, 16, 128, 4, stages + 1)
+    return (1, Plan(1, 16, 1024, 8, 1)), (most_short_rows(problem.n), small)
+
+
+def most_short_rows(n: int) -> int:
+    return min(max(2**19 // n, 64), 256)

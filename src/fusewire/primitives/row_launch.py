@@ -1,11 +1,12 @@
 """Starting a row kernel: its grid, and the extra launch that long rows need."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusewire.primitives.fold import fold_plan
 from fusewire.primitives.tiling import Tiling
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch
@@ -15,7 +16,6 @@ class RowLaunch:
     """A row kernel, whose last pointer is `sums_ptr`, first scalar `rows`, and first constants `T, COLLECT`.
 
     `terms` is the number of sums that it takes along each row, or of maxima if `combine` is `torch.amax`.
-    A `persistent` kernel loops over tiles.
     """
 
     def __init__(
@@ -25,7 +25,6 @@ class RowLaunch:
         tiling: Tiling,
         *constants: object,
         terms: int,
-        persistent: bool = False,
         combine: Callable[[Tensor, int], Tensor] = torch.sum,
     ) -> None:
         self._device = device
@@ -34,17 +33,39 @@ class RowLaunch:
         self._terms = terms
         self._combine = combine
         resident = devices.gpu(device).processors * tiling.residents
-        self._most_walkers = max(1, resident // tiling.segments) if persistent else 2**31 - 1
+        self._most_walkers = max(1, resident // tiling.segments) if resident else 2**31 - 1
         self._collect = Launch(kernel, tiling, True, *constants, num_warps=tiling.warps)
         self._apply = Launch(kernel, tiling, False, *constants, num_warps=tiling.warps)
 
-    def walkers(self, rows: int) -> int:
-        """How many programs share the tiles of one segment; each leaves one row of partial sums."""
-        return min(-(-rows // self._tile_rows), self._most_walkers)
+    def __call__(self, tensors: tuple[Any, ...], rows: int, *scalars: float) -> None:
+        self._start(min(-(-rows // self._tile_rows), self._most_walkers), tensors, rows, scalars)
 
-    def __call__(self, tensors: Sequence[Any], rows: int, *scalars: float) -> None:
-        programs = self.walkers(rows) * self._segments
-        totals = None
+    def with_gradients(
+        self,
+        tensors: tuple[Any, ...],
+        first: Tensor | None,
+        second: Tensor | None,
+        split: int,
+        columns: int,
+        rows: int,
+        *scalars: float,
+    ) -> None:
+        """For a kernel whose pointers end with `partial_ptr, sums_ptr`: start it, then fold its partial sums.
+
+        A row of them has `columns` values, those of the gradient `first` before `split`.
+        """
+        if first is None and second is None:
+            self((*tensors, None), rows, *scalars)
+            return
+        walkers = min(-(-rows // self._tile_rows), self._most_walkers)
+        partial = tensors[0].new_empty((walkers, columns), dtype=torch.float32)
+        self._start(walkers, (*tensors, partial), rows, scalars)
+        # A lone walker leaves nothing to fold. The empty launch still compiles it, ahead of a longer input.
+        launch, programs = fold_plan(self._device, split, columns - split)
+        launch(self._device, programs if walkers > 1 else 0, (partial, first, second), walkers)
+
+    def _start(self, walkers: int, tensors: tuple[Any, ...], rows: int, scalars: tuple[float, ...]) -> None:
+        programs, totals = walkers * self._segments, None
         if self._segments > 1 and self._terms:
             sums: Tensor = tensors[0].new_empty((rows, self._segments, self._terms), dtype=torch.float32)
             self._collect(self._device, programs, (*tensors, sums), rows, *scalars)

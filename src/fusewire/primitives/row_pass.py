@@ -16,6 +16,8 @@ def _results(a_ptr, b_ptr, g_ptr, tile, column, T: tl.constexpr, KIND: tl.conste
     a = R.load(a_ptr, tile, column, T, AGAIN)
     if KIND == "identity":
         return a, a, a
+    elif KIND == "slope":
+        return (a * R.load(g_ptr, tile, column, T, AGAIN)).to(a_ptr.dtype.element_ty).to(tl.float32), a, a
     else:
         value, slope = value_and_slope(a, KIND)
         activation = value

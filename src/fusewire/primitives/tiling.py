@@ -17,13 +17,14 @@ class Tiling:
     block: int
     chunks: int
     warps: int
-    # Programs per processor, for kernels that loop over tiles.
-    residents: int = 1
+    # Programs per processor, for kernels that loop over tiles. With 0, each tile gets a program.
+    residents: int = 0
     # Depth of the loop's software pipeline.
     stages: int = 1
-    # Ask for the next tile in L2 while working on this one (Hopper and later).
+    # Ask for a later tile in L2 while working on this one (Hopper and later): the loop's next, or `lead` ahead.
     prefetch: bool = False
-    # Read the row again from the cache after its sums, where the registers cannot keep it.
+    lead: int = 0
+    # Read rows and parameters from the cache after the sums, where the registers cannot keep them.
     reload: bool = False
     # 0: a row's elements are adjacent. Otherwise they lie `inner` apart, and this number divides `inner`.
     inner_multiple: int = 0

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+_any_autocast = torch._C._is_any_autocast_enabled
 
 
 def float32_devices(aten_name: str) -> tuple[str, ...]:
@@ -19,6 +20,8 @@ def device_type(tensor: Tensor) -> str:
 
 
 def in_float32(tensor: Tensor, devices: tuple[str, ...]) -> bool:
+    if not _any_autocast():
+        return False
     device = device_type(tensor)
     return device in devices and torch.is_autocast_enabled(device)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 FLOAT_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+_STRIDED = torch.strided
 
 
 def floating(name: str, tensor: Tensor) -> None:
@@ -16,13 +17,14 @@ def floating(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not _STRIDED:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
 
 
 def companion(name: str, tensor: Tensor, input: Tensor, shape: Sequence[int] | None) -> None:
     """Check a floating-point tensor that goes with `input`."""
-    floating(name, tensor)
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES or tensor.layout is not _STRIDED:
+        floating(name, tensor)
     if shape is not None and tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
     if tensor.device != input.device:
@@ -39,6 +41,15 @@ def number(name: str, value: float, low: float = -math.inf, high: float = math.i
         bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
         raise ValueError(f"{name} must be a finite number{bounds}, got {value}")
     return value
+
+
+def integer(name: str, value: int, low: int) -> int:
+    """`value` as an int, if it is at least `low` and fits in 32 bits."""
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if not low <= value < 2**31:
+        raise ValueError(f"{name} must be from {low} to {2**31 - 1}, got {value}")
+    return int(value)
 
 
 def sizes(name: str, value: int | Sequence[int]) -> tuple[int, ...]:

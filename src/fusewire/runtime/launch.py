@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import triton.language as tl
 
 from fusewire.runtime.backends import INTERPRETING
 
+_KNOWN_LAUNCHER = triton.__version__.startswith("3.6.") and not torch.version.hip
 _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -54,10 +56,10 @@ class Launch:
         self.kernel = kernel
         self.constants = tuple(_Bundle(c) if dataclasses.is_dataclass(c) else c for c in constants)
         self.options = options
-        self._compiled: dict[tuple[object, ...], tuple[Any, Any, Any] | None] = {}
+        self._compiled: dict[tuple[object, ...], tuple[Any, tuple[Any, ...]] | None] = {}
 
     def __call__(self, device: int, programs: int, tensors: Sequence[torch.Tensor | None], *scalars: object) -> None:
-        """Start `programs` programs on the current stream of GPU `device`. With none, it only compiles."""
+        """Start `programs` programs on the current stream of GPU `device`."""
         if INTERPRETING:
             self._through_triton(programs, tensors, scalars)
             return
@@ -67,24 +69,16 @@ class Launch:
             return
 
         # Triton compiles per dtype and per 16-byte alignment of each pointer.
-        variant: list[object] = [device]
-        pointers: list[int | None] = []
-        for tensor in tensors:
-            if tensor is None:
-                variant.append(None)
-                pointers.append(None)
-            else:
-                pointer = tensor.data_ptr()
-                variant.append((tensor.dtype,) if pointer & 15 else tensor.dtype)
-                pointers.append(pointer)
-        key = tuple(variant)
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key: tuple[object, ...] = (device, *[None if tensor is None else tensor.dtype for tensor in tensors])
+        if gcd(16, *pointers) != 16:
+            key += tuple(pointer % 16 == 0 for pointer in pointers)
 
         direct = self._compiled.get(key)
         if direct is not None:
-            run, function, metadata = direct
-            stream = _current_stream(device)
+            run, settings = direct
             try:
-                run(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *scalars, *self.constants)
+                run(programs, 1, 1, _current_stream(device), *settings, *pointers, *scalars, *self.constants)
                 return
             except TypeError:  # This Triton's launcher takes other arguments, and has launched nothing.
                 self._compiled[key] = None
@@ -96,8 +90,13 @@ class Launch:
         return self.kernel[(programs,)](*tensors, *scalars, *self.constants, **self.options)
 
 
-def _launcher_of(compiled: Any) -> tuple[Any, Any, Any] | None:
+def _launcher_of(compiled: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """A compiled kernel's launcher, and its arguments between the stream and the kernel's own."""
     try:
-        return compiled.run, compiled.function, compiled.packed_metadata
+        run, function, rest = compiled.run, compiled.function, (compiled.packed_metadata, None, None, None)
+        if _KNOWN_LAUNCHER and not run.global_scratch_size and not run.profile_scratch_size:
+            # The launcher's Python wrapper only allocates scratch memory.
+            return run.launch, (function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+        return run, (function, *rest)
     except AttributeError:
         return None

@@ -22,6 +22,7 @@ _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _func_transforms_active = torch._C._are_functorch_transforms_active
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 _jit_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
 
 
@@ -162,7 +163,7 @@ def needs_reference_backward(grads: Tensors) -> bool:
     """Whether this backward is itself being differentiated or batched, which no kernel can follow."""
     if torch.is_grad_enabled() or _func_transforms_active():
         return True
-    return any(grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in grads)
+    return grads[0] is not None and _is_batched(grads[0])
 
 
 def reference_gradients(

@@ -9,6 +9,8 @@ from torch import Tensor
 
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous uninitialised tensor of `tensor`'s shape, whatever its strides."""
+    if (dtype is None or dtype is tensor.dtype) and tensor.is_contiguous():
+        return torch.empty_like(tensor)  # Keywords would cost a microsecond.
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
 

@@ -17,7 +17,7 @@ def gelu_mlp(
     approximate: str = "none",
     precision: str | None = None,
 ) -> Tensor:
-    """`linear(gelu(linear(input, w1, b1)), w2, b2)`. It saves one hidden tensor for backward, where eager saves two."""
+    """`linear(gelu(linear(input, w1, b1)), w2, b2)` as one autograd node."""
     kind, x = gelu_kind(approximate), cast_input(input)
     precisions.check(precision, x)
     w1 = cast_parameter("w1", w1, x, (None, x.shape[-1]), precision)

@@ -1,8 +1,9 @@
 """Forward and backward of an MLP, over a back end's toolkit.
 
 `a` and `b` are the activation's inputs: the results of the first layer and, in a gated MLP, of the second.
-Backward recomputes the activation from them in the pass that needs them anyway, so it is not saved. Only
-"fp8-all" keeps it, in 8 bits.
+Backward recomputes the activation from them, in the pass that reads them anyway. Two cases keep it, since
+that is faster: "fp8-all", in 8 bits, and the 16-bit GELU MLP, which has no such pass. There `a` holds the
+activation's slope and `b` its value.
 """
 
 from collections.abc import Sequence
@@ -39,7 +40,7 @@ def forward(
     with disabled(input):
         if format is None and w_b is None:
             value, a = kit.linear_activation(kind, rows, w_a, bias_a, training)
-            hidden = Operand(value, None)
+            hidden, b = Operand(value, None), value if needs[4] else None
         else:
             x = Operand(rows, None) if format is None else kit.activate("identity", rows, None, format)
             a, limit_a = layer.output(kit, x, w_a, bias_a, dtype)
@@ -66,7 +67,8 @@ def backward(
     format, dtype, all_fp8 = FORMATS[precision], dy.dtype, precision == "fp8-all"
     need_x, need_a, need_bias_a, need_b, need_out, need_bias_out = needs
     need_hidden, need_weights = any(needs[:4]), need_a or need_b
-    recompute = need_out and not all_fp8
+    has_slope = format is None and w_b is None
+    recompute = need_out and not all_fp8 and not has_slope
     dx = dw_a = dbias_a = dw_b = dw_out = None
 
     with disabled(dy):
@@ -79,19 +81,20 @@ def backward(
             wide=not all_fp8,
             bias=bias_out if need_bias_out else None,
         )
-        if need_out and all_fp8:
-            dw_out = layer.weight_gradient(kit, grad, Operand(None, Quantized(hidden8, hidden_limits)), w_out, dtype)
-            del hidden8
+        if need_out and not recompute:
+            hidden = Operand(b, None) if has_slope else Operand(None, Quantized(hidden8, hidden_limits))
+            dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype)
+            del hidden, hidden8
+            b = None if has_slope else b
         if not need_hidden:
             if recompute:
                 dw_out = layer.weight_gradient(kit, grad, kit.activate(kind, a, b, None), w_out, dtype)
             return None, None, None, None, dw_out, dbias_out
 
         bias = bias_a if need_bias_a else None
-        if format is None and w_b is None:
-            da, db, dbias_a, value = kit.linear_activation_backward(
-                kind, as_rows(dy), w_out, a, bias, recompute, last_use
-            )
+        if has_slope:
+            wide, dbias_a = kit.slope_product(as_rows(dy), w_out, a, bias, last_use)
+            da, db, value = Operand(wide, None), Operand(None, None), None
         else:
             dhidden = layer.input_gradient(kit, grad, w_out, limits[2], dtype)
             grad = Operand(grad.wide, None)

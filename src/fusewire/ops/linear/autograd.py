@@ -22,10 +22,10 @@ def _reference(*arguments: Any) -> Any:
 def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results: Tensors) -> None:
     x, weight, bias = tensors[:3]
     ctx.options = options[:3]
-    _, a, x8, x_limits, limit = results
+    _, slope, x8, x_limits, limit = results
     # Only the weight's gradient reads the input. Double backward does too, where it is supported.
     keeps_input = options[1] is None or (weight.requires_grad and x8 is None)
-    ctx.save_for_backward(x if keeps_input else None, weight, bias, a, x8, x_limits, limit)
+    ctx.save_for_backward(x if keeps_input else None, weight, bias, slope, x8, x_limits, limit)
     ctx.mark_non_differentiable(*(tensor for tensor in results[1:] if tensor is not None))
     ctx.set_materialize_grads(False)
 
@@ -38,7 +38,7 @@ def _differentiate(ctx: Any, kernels: Any, needs: Sequence[bool], grads: Tensors
         refuse_higher_order(ctx.options[1])
         formula = functools.partial(reference.linear_activation, ctx.options[0])
         return *reference_gradients(formula, tuple(saved[:3]), needs[:3], grads[0]), None, None
-    return *kernels.backward(grads[0], saved, *ctx.options, needs[:3]), None, None
+    return *kernels.backward(grads[0], saved, *ctx.options[1:], needs[:3]), None, None
 
 
 LINEAR: Operator = Operator(
@@ -48,8 +48,7 @@ LINEAR: Operator = Operator(
         " bool vector_wise, bool keep_quantized, bool training) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     backward_schema=(
-        "(Tensor dy, Tensor?[] saved, str kind, str? precision, bool vector_wise, bool[] needs)"
-        " -> (Tensor, Tensor, Tensor)"
+        "(Tensor dy, Tensor?[] saved, str? precision, bool vector_wise, bool[] needs) -> (Tensor, Tensor, Tensor)"
     ),
     reference=_reference,
     allocate=reference.forward,

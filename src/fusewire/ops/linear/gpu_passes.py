@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Gradients, Operand, Quantized
 from fusewire.primitives import row_plans
-from fusewire.primitives.fold import fold, overlaps
+from fusewire.primitives.fold import overlaps
 from fusewire.primitives.row_launch import RowLaunch
 from fusewire.primitives.row_pass import row_pass
 from fusewire.runtime import devices
@@ -20,9 +20,7 @@ _NOTHING = Operand(None, None)
 def _plan(device: int, width: int, item: int, kind: str, inputs: int, quantizes: bool, sums: bool) -> RowLaunch:
     gpu = devices.gpu(device)
     tiling = row_plans.activation(gpu, width, item, inputs, quantizes, sums)
-    return RowLaunch(
-        row_pass, device, tiling, kind, overlaps(gpu), terms=2 * quantizes, persistent=True, combine=torch.amax
-    )
+    return RowLaunch(row_pass, device, tiling, kind, overlaps(gpu), terms=2 * quantizes, combine=torch.amax)
 
 
 def _quantized_like(matrix: Tensor, format: torch.dtype | None) -> Quantized | None:
@@ -41,10 +39,8 @@ def _run(kind: str, a: Tensor, b: Tensor | None, g: Tensor | None, outputs: Grad
     device, (rows, width) = a.get_device(), a.shape
     inputs = 1 + (b is not None) + (g is not None)
     launch = _plan(device, width, a.element_size(), kind, inputs, first.quantized is not None, dbias is not None)
-    partial = None if dbias is None else a.new_empty((launch.walkers(rows), width), dtype=torch.float32)
-    launch((a, b, g, first.wide, second.wide, activation, *first8, *second8, dbias, partial), rows)
-    if partial is not None:
-        fold(device, partial, width, dbias, None)
+    tensors = (a, b, g, first.wide, second.wide, activation, *first8, *second8, dbias)
+    launch.with_gradients(tensors, dbias, None, width, width, rows)
 
 
 def activate(kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None) -> Operand:

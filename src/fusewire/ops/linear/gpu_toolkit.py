@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from fusewire.ops.linear import reference_toolkit
-from fusewire.ops.linear.gpu_formats import balanced_transpose, dequantize, quantize_tensor, stored_layout
+from fusewire.ops.linear.gpu_formats import balanced_transpose, dequantize, quantize_tensor, stored_layout, transposed
 from fusewire.ops.linear.gpu_passes import activate, activate_backward
-from fusewire.ops.linear.toolkit import Gradients, Operand, Quantized
-from fusewire.primitives.fold import fold
-from fusewire.primitives.gemm_launch import run_gemm
+from fusewire.ops.linear.toolkit import Quantized
+from fusewire.primitives import gemm_plans
+from fusewire.primitives.fold import fold_plan
+from fusewire.primitives.gemm_launch import float32_precision, run_gemm
 from fusewire.runtime.precisions import FP8, FULL_SCALE, MOST_INT8_TERMS
 from fusewire.runtime.tensors import dense, empty_like, gradient_for
 
@@ -17,14 +18,16 @@ __all__ = [
     "activate_backward",
     "dequantize",
     "linear_activation",
-    "linear_activation_backward",
     "outer_product",
     "product",
     "quantize_tensor",
+    "slope_product",
 ]
 
 # Hopper keeps about 14 bits of a running fp8 sum. Longer sums are cut into pieces, added outside the tensor cores.
 _MOST_FP8_TERMS = 2**14
+
+_compiled_problems: set[tuple[object, ...]] = set()
 
 
 def product(
@@ -57,46 +60,50 @@ def outer_product(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
     return torch._scaled_mm(left, right.T, top, unit, out_dtype=dtype, use_fast_accum=False)
 
 
-def _weight_operand(weight: Tensor, rows: int) -> tuple[Tensor, bool]:
-    """A [n, k] weight as the GEMM's second operand, and whether that is K-major."""
-    stored, is_transposed = stored_layout(weight)
-    return stored, not is_transposed
-
-
 def linear_activation(
     kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     if not x.numel() or not weight.numel():
         return reference_toolkit.linear_activation(kind, x, weight, bias, training)
+    x, bias = x.contiguous(), dense(bias)
+    if not training:
+        # Inference has plans by row count. The first call compiles them all, so that no later one has to.
+        problem = (x.device, x.dtype, weight.shape, weight.stride(), kind, bias is None, float32_precision(x))
+        if problem not in _compiled_problems:
+            _compiled_problems.add(problem)
+            for rows in (1, 2, gemm_plans.most_short_rows(len(weight)) + 1):
+                _linear_activation(kind, x.new_zeros((rows, x.shape[1])), weight, bias, training)
+    return _linear_activation(kind, x, weight, bias, training)
+
+
+def _linear_activation(
+    kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
+) -> tuple[Tensor, Tensor | None]:
+    short = not training and len(x) <= gemm_plans.most_short_rows(len(weight))
+    has_epilogue = kind == "gelu_tanh" and bias is not None and x.is_cuda and not torch.version.hip
+    if has_epilogue and not training and not short and x.element_size() == 2:
+        # cuBLASLt has this very epilogue, and tile shapes that Triton lacks.
+        return torch._addmm_activation(bias, x, weight.T, use_gelu=True), None  # type: ignore[arg-type]
+    b, is_transposed = stored_layout(weight)
+    if is_transposed and x.element_size() == 4 and not short:  # Tensor cores read float32 K-major only.
+        b, is_transposed = transposed(b), False
     out = x.new_empty((len(x), len(weight)))
-    a = torch.empty_like(out) if training else None
-    b, k_major = _weight_operand(weight, len(x))
-    run_gemm(x.contiguous(), b, k_major, out, bias=dense(bias), second=a, activation=kind, short=not training)
-    return out, a
+    slope = torch.empty_like(out) if training else None
+    run_gemm(x, b, not is_transposed, out, bias=bias, second=slope, activation=kind, short=short)
+    return out, slope
 
 
-def linear_activation_backward(
-    kind: str, dy: Tensor, weight: Tensor, a: Tensor, bias: Tensor | None, activation: bool, overwrite: bool
-) -> Gradients:
+def slope_product(
+    dy: Tensor, weight: Tensor, slope: Tensor, bias: Tensor | None, overwrite: bool
+) -> tuple[Tensor, Tensor | None]:
     if not dy.numel() or not weight.numel() or dy.element_size() == 4:
-        return activate_backward(
-            kind,
-            dy @ weight,
-            a,
-            None,
-            None,
-            wide=True,
-            bias=bias,
-            activation=activation,
-            overwrite_grad=True,
-            overwrite_inputs=overwrite,
-        )
-    da, dbias = empty_like(a), gradient_for(bias, True)
-    value = None if not activation else a if overwrite else empty_like(a)
-    b, k_major = _weight_operand(weight.T, len(dy))
-    partial = run_gemm(
-        dy.contiguous(), b, k_major, da, given=a, second=value, activation=kind, column_sums=bias is not None
-    )
+        results = activate_backward("slope", dy @ weight, slope, None, None, wide=True, bias=bias, overwrite_grad=True)
+        return results.first.wide, results.dbias  # type: ignore[return-value]
+    slope = slope.contiguous()
+    da, dbias = slope if overwrite else empty_like(slope), gradient_for(bias, True)
+    b, k_major = stored_layout(weight)
+    partial = run_gemm(dy.contiguous(), b, k_major, da, given=slope, activation="slope", column_sums=bias is not None)
     if partial is not None:
-        fold(a.get_device(), partial, a.shape[1], dbias, None, always=True)
-    return Gradients(Operand(da, None), Operand(None, None), dbias, value)
+        launch, programs = fold_plan(da.get_device(), da.shape[1], 0)
+        launch(da.get_device(), programs, (partial, dbias, None), len(partial))
+    return da, dbias

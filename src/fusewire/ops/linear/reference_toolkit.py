@@ -62,7 +62,9 @@ def activate_backward(
     first, second = grad, Operand(None, None)
     if a is not None:
         g, x = grad.to(sum_dtype), a.to(sum_dtype)
-        if b is None:
+        if kind == "slope":
+            first = (g * x).to(dtype)
+        elif b is None:
             first = torch.ops.aten.gelu_backward(g, x, approximate=APPROXIMATE[kind]).to(dtype)
         else:
             first = torch.ops.aten.silu_backward(g * b, x).to(dtype)
@@ -121,10 +123,12 @@ def linear_activation(
     kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     a = F.linear(x, weight, bias)
-    return apply(kind, a), a if training else None
+    slope = torch.ops.aten.gelu_backward(torch.ones_like(a), a, approximate=APPROXIMATE[kind]) if training else None
+    return apply(kind, a), slope
 
 
-def linear_activation_backward(
-    kind: str, dy: Tensor, weight: Tensor, a: Tensor, bias: Tensor | None, activation: bool, overwrite: bool
-) -> Gradients:
-    return activate_backward(kind, dy @ weight, a, None, None, wide=True, bias=bias, activation=activation)
+def slope_product(
+    dy: Tensor, weight: Tensor, slope: Tensor, bias: Tensor | None, overwrite: bool
+) -> tuple[Tensor, Tensor | None]:
+    da = dy @ weight * slope
+    return da, None if bias is None else da.sum(0, dtype=widened(da)).to(bias.dtype)

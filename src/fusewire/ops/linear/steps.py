@@ -26,12 +26,12 @@ def forward(
     keep_quantized: bool,
     training: bool,
 ) -> Tensors:
-    """The result, then for backward: the activation's input, the 8-bit input and its limits, the weight's limit."""
+    """The result, then for backward: the activation's slope, the 8-bit input and its limits, the weight's limit."""
     rows, format = as_rows(x), FORMATS[precision]
     with disabled(x):
         if format is None:
-            y, a = kit.linear_activation(kind, rows, weight, bias, training)
-            return with_leading(y, x), a, None, None, None
+            y, slope = kit.linear_activation(kind, rows, weight, bias, training)
+            return with_leading(y, x), slope, None, None, None
         x8: Any = sharing.once(
             "quantize", x, (kit, format), lambda: kit.activate("identity", rows, None, format).quantized
         )
@@ -49,18 +49,23 @@ def backward(
     kit: Toolkit,
     dy: Tensor,
     saved: list[Any],
-    kind: str,
     precision: str | None,
     vector_wise: bool,
     needs: Sequence[bool],
 ) -> Tensors:
-    x, weight, bias, a, x8, x_limits, limit = saved
+    x, weight, bias, slope, x8, x_limits, limit = saved
     all_fp8 = precision == "fp8-all"
     format = FORMATS[precision] if needs[0] or (all_fp8 and needs[1]) else None
     dx = dweight = None
     with disabled(dy):
         grad, _, dbias, _ = kit.activate_backward(
-            kind, as_rows(dy), a, None, format, wide=not all_fp8, bias=bias if needs[2] else None
+            "identity" if slope is None else "slope",
+            as_rows(dy),
+            slope,
+            None,
+            format,
+            wide=not all_fp8,
+            bias=bias if needs[2] else None,
         )
         if needs[0]:
             dx = with_leading(layer.input_gradient(kit, grad, weight, limit, dy.dtype, vector_wise=vector_wise), dy)

@@ -49,7 +49,10 @@ class Toolkit(Protocol):
         overwrite_grad: bool = False,
         overwrite_inputs: bool = False,
     ) -> Gradients:
-        """The gradients of `activate`, `wide` and in `format`. A `bias` asks for its gradient."""
+        """The gradients of `activate`, `wide` and in `format`. A `bias` asks for its gradient.
+
+        For the kind "slope", `a` is the activation's slope itself.
+        """
 
     def quantize_tensor(self, matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
         """A matrix of any strides with one limit, which is found if it is not given."""
@@ -71,9 +74,9 @@ class Toolkit(Protocol):
     def linear_activation(
         self, kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """`act(x @ weight.T + bias)` and, if `training`, the activation's input."""
+        """`act(x @ weight.T + bias)` and, if `training`, the activation's slope there."""
 
-    def linear_activation_backward(
-        self, kind: str, dy: Tensor, weight: Tensor, a: Tensor, bias: Tensor | None, activation: bool, overwrite: bool
-    ) -> Gradients:
-        """`activate_backward` of `dy @ weight`. With `overwrite`, `a` may be overwritten."""
+    def slope_product(
+        self, dy: Tensor, weight: Tensor, slope: Tensor, bias: Tensor | None, overwrite: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`(dy @ weight) · slope`, and its column sums in `bias`'s dtype. It may `overwrite` the slope."""

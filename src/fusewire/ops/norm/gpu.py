@@ -4,18 +4,19 @@ import functools
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusewire.ops.norm import kernels
 from fusewire.ops.norm.outputs import allocate, allocate_gradients
 from fusewire.primitives import row_plans
-from fusewire.primitives.fold import fold, overlaps
+from fusewire.primitives.fold import overlaps
 from fusewire.primitives.row_launch import RowLaunch
 from fusewire.runtime import devices
 from fusewire.runtime.dropout import threshold_and_scale
 from fusewire.runtime.operator import Tensors
 from fusewire.runtime.tensors import dense, zero_all
+
+_NO_DROPOUT = threshold_and_scale(0.0)
 
 
 def _inner_multiple(inner: int) -> int:
@@ -24,15 +25,15 @@ def _inner_multiple(inner: int) -> int:
 
 @functools.cache
 def _forward_plan(device: int, width: int, inner_multiple: int, item: int, center: bool) -> RowLaunch:
-    tiling = row_plans.one_pass(devices.gpu(device), width, item, inner_multiple)
+    tiling = row_plans.forward(devices.gpu(device), width, item, inner_multiple)
     return RowLaunch(kernels.forward, device, tiling, center, terms=1 + center)
 
 
 @functools.cache
 def _backward_plan(device: int, width: int, inner_multiple: int, item: int, center: bool, inputs: int) -> RowLaunch:
     gpu = devices.gpu(device)
-    tiling = row_plans.accumulating(gpu, width, item, inner_multiple, inputs, accumulators=1 + center)
-    return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center, persistent=True)
+    tiling = row_plans.column_backward(gpu, width, item, inner_multiple, inputs)
+    return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center)
 
 
 def forward(
@@ -44,7 +45,8 @@ def forward(
     if count:
         launch = _forward_plan(x.get_device(), width, _inner_multiple(inner), x.element_size(), center)
         tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs)
-        launch(tensors, count // width, inner, eps, weight_offset, *threshold_and_scale(dropout_p))
+        dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
+        launch(tensors, count // width, inner, eps, weight_offset, *dropout)
     else:
         for statistic in outputs[2:]:
             if statistic is not None:
@@ -73,9 +75,7 @@ def backward(
     launch = _backward_plan(device, width, _inner_multiple(inner), item, center, 2 if dsum is None else 3)
     split = 0 if dweight is None else width
     columns = split if dbias is None else split + width
-    partial = x.new_empty((launch.walkers(rows), columns), dtype=torch.float32) if columns else None
-    tensors = (x.contiguous(), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients, partial)
-    launch(tensors, rows, inner, eps, weight_offset, *threshold_and_scale(dropout_p))
-    if partial is not None:
-        fold(device, partial, split, dweight, dbias)
+    tensors = (x.contiguous(), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)
+    dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
+    launch.with_gradients(tensors, dweight, dbias, split, columns, rows, inner, eps, weight_offset, *dropout)
     return gradients

@@ -75,7 +75,7 @@ def forward(
 ):
     index, _, first_column = R.place(T)
     tile = R.locate(index, rows, inner, T)
-    R.prefetch(x_ptr, index + 132 * T.residents, rows, T)
+    R.prefetch(x_ptr, index + T.lead, rows, T)
     blocks = ()
     for chunk in tl.static_range(T.chunks):
         column = R.columns(first_column, chunk, T)

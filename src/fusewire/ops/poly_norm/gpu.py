@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewire.ops.poly_norm import kernels
 from fusewire.ops.poly_norm.outputs import allocate, allocate_gradients
 from fusewire.primitives import row_plans
-from fusewire.primitives.fold import fold, overlaps
+from fusewire.primitives.fold import overlaps
 from fusewire.primitives.row_launch import RowLaunch
 from fusewire.runtime import devices
 from fusewire.runtime.operator import Tensors
@@ -18,14 +18,14 @@ from fusewire.runtime.tensors import dense, zero_all
 
 @functools.cache
 def _forward_plan(device: int, width: int, item: int) -> RowLaunch:
-    return RowLaunch(kernels.forward, device, row_plans.one_pass(devices.gpu(device), width, item), terms=3)
+    return RowLaunch(kernels.forward, device, row_plans.forward(devices.gpu(device), width, item), terms=3)
 
 
 @functools.cache
 def _backward_plan(device: int, width: int, item: int, inputs: int) -> RowLaunch:
     gpu = devices.gpu(device)
-    tiling = row_plans.accumulating(gpu, width, item, 0, inputs, accumulators=0)
-    return RowLaunch(kernels.backward, device, tiling, overlaps(gpu), terms=7, persistent=True)
+    tiling = row_plans.scalar_backward(gpu, width, item, inputs)
+    return RowLaunch(kernels.backward, device, tiling, overlaps(gpu), terms=7)
 
 
 def forward(
@@ -51,8 +51,6 @@ def backward(
     device, width = x.get_device(), x.shape[-1]
     rows = x.numel() // width
     launch = _backward_plan(device, width, max(x.element_size(), dy.element_size()), 2 if gate is None else 3)
-    partial = x.new_empty((launch.walkers(rows), 4), dtype=torch.float32) if needs[1] or needs[2] else None
-    launch((x.contiguous(), dy.contiguous(), weight.contiguous(), bias, dense(gate), *gradients, partial), rows, eps)
-    if partial is not None:
-        fold(device, partial, 3, dweight, dbias)
+    tensors = (x.contiguous(), dy.contiguous(), weight.contiguous(), bias, dense(gate), *gradients)
+    launch.with_gradients(tensors, dweight, dbias, 3, 4, rows, eps)
     return gradients

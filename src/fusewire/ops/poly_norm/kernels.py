@@ -47,7 +47,7 @@ def forward(
 ):
     index, _, first_column = R.place(T)
     tile = R.locate(index, rows, 1, T)
-    R.prefetch(x_ptr, index + 132 * T.residents, rows, T)
+    R.prefetch(x_ptr, index + T.lead, rows, T)
     w1, w2, w3, bias = _parameters(weight_ptr, bias_ptr)
     xs = ()
     terms = ()

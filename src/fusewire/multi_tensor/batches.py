@@ -1,0 +1,111 @@
+"""Sorting a list of tensors into batches that one launch can serve.
+
+With a thousand tensors the host is the limit, so the common case is checked by `map` and never loops in Python.
+"""
+
+import importlib
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewire.multi_tensor import reference
+from fusewire.runtime import backends, checks
+from fusewire.runtime.operator import is_plain
+
+get_dtype = operator.attrgetter("dtype")
+_get_layout = operator.attrgetter("layout")
+
+
+class Sharding(NamedTuple):
+    """A device mesh, and the number of its ranks that hold the same values."""
+
+    mesh: Any
+    copies: int
+
+
+class Batch(NamedTuple):
+    """Local tensors of one device, dtype and sharding, their places in the list, and the back end's module."""
+
+    tensors: Sequence[Tensor]
+    places: Sequence[int]
+    kernels: Any
+    sharding: Sharding | None
+
+
+def local(tensor: Any) -> Tensor:
+    """A DTensor's own shard, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def kernels_for(tensor: Tensor, dense: bool = True) -> Any:
+    obstacle = None
+    if tensor.dtype is torch.float64:
+        obstacle = "there is no float64 kernel"
+    elif not is_plain(tensor) or torch.compiler.is_compiling():
+        obstacle = "tensor subclasses and torch.compile need the reference"
+    elif not dense:
+        obstacle = "a tensor has gaps in memory"
+    backend = backends.choose(tensor, obstacle)
+    return reference if backend == "reference" else importlib.import_module("fusewire.multi_tensor.gpu")
+
+
+def _sharding(name: str, tensor: Any) -> Sharding | None:
+    if local(tensor) is tensor:
+        return None
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"{name} must be sharded or replicated, got placements {tensor.placements}")
+    copies = 1
+    for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
+        copies *= size if placement.is_replicate() else 1
+    return Sharding(tensor.device_mesh, copies)
+
+
+def is_uniform(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are ordinary contiguous tensors of one kernel dtype on one device."""
+    return (
+        set(map(type, tensors)) == {Tensor}
+        and tensors[0].dtype in backends.KERNEL_DTYPES
+        and (tensors[0].is_cuda or tensors[0].is_cpu)
+        and set(map(_get_layout, tensors)) == {torch.strided}
+        and len(set(map(get_dtype, tensors))) == 1
+        and len(set(map(Tensor.get_device, tensors))) == 1
+        and all(map(Tensor.is_contiguous, tensors))
+    )
+
+
+def split(name: str, tensors: Sequence[Tensor]) -> list[Batch]:
+    """Check the tensors, and batch them."""
+    if is_uniform(tensors):
+        return [Batch(tensors, range(len(tensors)), kernels_for(tensors[0]), None)]
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        checks.floating(f"{name}[{place}]", tensor)
+        shard = local(tensor)
+        key = (shard.device, shard.dtype, is_plain(shard), is_dense(shard), _sharding(f"{name}[{place}]", tensor))
+        groups.setdefault(key, []).append(place)
+    return [
+        Batch(
+            [local(tensors[place]) for place in places], places, kernels_for(local(tensors[places[0]]), key[3]), key[4]
+        )
+        for key, places in groups.items()
+    ]
+
+
+def distinct(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor once, as tied parameters need."""
+    return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
+
+
+def mark_changed(tensors: Sequence[Tensor]) -> None:
+    """Kernels write through pointers, which autograd's version counters cannot see."""
+    torch.autograd.graph.increment_version(tensors)

@@ -1,0 +1,156 @@
+"""The work on lists of tensors in portable PyTorch: the specification, and the fallback. Nothing waits for the host."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusewire.multi_tensor.adamw_work import Groups, Guard, Settings, Slots
+from fusewire.runtime import hashing
+from fusewire.runtime.tensors import widened
+
+CLIP_EPS = 1e-6
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    """In float64 where the device surely has it."""
+    return tensor.double() if tensor.is_cpu or tensor.is_cuda else tensor.float()
+
+
+def measure(tensors: Sequence[Tensor], factor: Tensor | None, divide: bool, write: bool) -> Tensor:
+    if factor is not None:
+        factor = (factor.reciprocal() if divide else factor).reshape(())
+    squares, faults = [], []
+    for tensor in tensors:
+        value = tensor.to(widened(tensor))
+        if factor is not None:
+            value = value * factor
+        if write:
+            value = tensor.copy_(value).to(value.dtype)
+        squares.append(value.square().sum().float())
+        faults.append((value * 0).sum().isnan())
+    return torch.stack([_precise(torch.stack(squares)).sum().float(), torch.stack(faults).any().float()])
+
+
+def _clip_factor(statistics: Tensor, max_norm: float) -> Tensor:
+    return (max_norm / (statistics[0].sqrt() + CLIP_EPS)).clamp(max=1.0)
+
+
+def clip(tensors: Sequence[Tensor], statistics: Tensor, max_norm: float) -> None:
+    factor = _clip_factor(statistics, max_norm)
+    for tensor in tensors:
+        tensor.copy_(tensor.to(widened(tensor)) * factor)
+
+
+def zero_if(tensors: Sequence[Tensor], found_inf: Tensor) -> None:
+    overflow = found_inf.reshape(()) != 0
+    for tensor in tensors:
+        tensor.masked_fill_(overflow, 0)
+
+
+def update_scale(
+    found_inf: Tensor,
+    scale: Tensor,
+    good: Tensor,
+    bad: Tensor,
+    growth_interval: int,
+    backoff_interval: int,
+    growth_factor: float,
+    backoff_factor: float,
+    min_scale: float,
+) -> None:
+    overflow = found_inf.reshape(()) != 0
+    now_good, now_bad = torch.where(overflow, 0, good + 1), torch.where(overflow, bad + 1, 0)
+    grows, shrinks = (now_good >= growth_interval).reshape(()), (now_bad >= backoff_interval).reshape(())
+    grown, shrunk = (
+        (_precise(scale) * growth_factor).float(),
+        (_precise(scale) * backoff_factor).clamp(min=min_scale).float(),
+    )
+    scale.copy_(torch.where(shrinks, shrunk, torch.where(grows & grown.isfinite(), grown, scale)))
+    good.copy_(torch.where(grows, 0, now_good))
+    bad.copy_(torch.where(shrinks, 0, now_bad))
+
+
+def _verdict(guard: Guard, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Whether to skip, and the gradients' factor."""
+    skip, factor = torch.zeros((), dtype=torch.bool, device=device), torch.ones((), dtype=torch.float32, device=device)
+    if guard.scale is not None:
+        factor = guard.scale.reshape(()).reciprocal()
+    if guard.found_inf is not None:
+        skip = guard.found_inf.reshape(()) != 0
+    if guard.statistics is not None:
+        skip = skip | (guard.statistics[1] != 0)
+        if guard.max_norm is not None:
+            skip = skip | guard.statistics[0].isinf()
+            factor = factor * _clip_factor(guard.statistics, guard.max_norm)
+    return skip, factor
+
+
+def _second_moments(slots: Slots, i: int, grad: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """The new second moment, and the one that the update divides by."""
+    second = slots.exp_avg_sqs[i].to(grad.dtype) * settings.beta2 + grad * grad * (1 - settings.beta2)
+    largest = slots.max_exp_avg_sqs[i]
+    return second, second if largest is None else torch.maximum(largest.to(grad.dtype), second)
+
+
+def _rounded(value: Tensor, like: Tensor, step: Tensor, salt: int) -> Tensor:
+    """To bfloat16, up or down with a probability that keeps the mean."""
+    order = sorted(range(like.ndim), key=like.stride, reverse=True)
+    stored = value.permute(order).contiguous()
+    key = hashing.mix((hashing.mix(step.long()) + salt) & hashing.WORD)
+    noise = hashing.sequence(key, stored.numel()).view(stored.shape) & 0xFFFF
+    rounded = torch.where(
+        stored.isfinite(), ((stored.view(torch.int32) + noise.int()) & -0x10000).view(torch.float32), stored
+    )
+    return rounded.permute([order.index(axis) for axis in range(like.ndim)])
+
+
+def adamw(
+    slots: Slots,
+    grads: Sequence[Tensor],
+    groups: Groups,
+    guard: Guard,
+    stable: bool,
+    sum_over_ranks: Callable[[Tensor], Tensor] | None,
+) -> Tensor | None:
+    """One step. Returns the gradients' statistics if the guard has none."""
+    skip, factor = _verdict(guard, grads[0].device)
+
+    def prepared(i: int) -> tuple[Settings, Tensor, Tensor]:
+        settings = groups[slots.groups[i]]
+        grad = grads[i].to(widened(grads[i])) * (-factor if settings.maximize else factor)
+        return settings, grad, _precise(slots.steps[i]) + 1
+
+    def ratio_sum(i: int) -> Tensor:
+        settings, grad, step = prepared(i)
+        corrected = _second_moments(slots, i, grad, settings)[1] / (1 - settings.beta2**step).to(grad.dtype)
+        return (grad * grad / corrected.clamp(min=settings.eps**2)).nan_to_num(0.0).sum().float()
+
+    if stable:
+        ratios = torch.stack([ratio_sum(i) for i in range(len(grads))])
+        ratios = ratios if sum_over_ranks is None else sum_over_ranks(ratios)
+
+    for i, param in enumerate(slots.params):
+        settings, grad, step = prepared(i)
+        lr = _precise(settings.lr.reshape(())) if isinstance(settings.lr, Tensor) else step.new_full((), settings.lr)
+        if stable:
+            lr = lr / (ratios[i] / max(slots.full_sizes[i], 1)).sqrt().clamp(min=1.0)
+        first = slots.exp_avgs[i].to(grad.dtype) * settings.beta1 + grad * (1 - settings.beta1)
+        second, divisor = _second_moments(slots, i, grad, settings)
+        decay, rate, correction = (
+            number.to(grad.dtype)
+            for number in (
+                1 - lr * settings.weight_decay,
+                lr / (1 - settings.beta1**step),
+                (1 - settings.beta2**step).rsqrt(),
+            )
+        )
+        value = param.to(grad.dtype) * decay - rate * first / (divisor.sqrt() * correction + settings.eps)
+        targets = (param, slots.exp_avgs[i], slots.exp_avg_sqs[i], slots.max_exp_avg_sqs[i])
+        for role, (target, new) in enumerate(zip(targets, (value, first, second, divisor), strict=True)):
+            if target is not None:
+                if settings.stochastic_rounding and target.dtype is torch.bfloat16:
+                    new = _rounded(new, target, step, 4 * slots.places[i] + role)
+                target.copy_(torch.where(skip, target, new.to(target.dtype)))
+        slots.steps[i].add_(~skip)
+    return measure(grads, None, False, False) if guard.statistics is None else None
