@@ -129,7 +129,11 @@ class GradScaler(torch.amp.GradScaler):
             return
         if missing := [key for key in _TORCH_KEYS if key not in state_dict]:
             raise ValueError(f"state_dict lacks {', '.join(missing)}: was it saved by a disabled scaler?")
-        ours = {"backoff_interval": self._backoff_interval, "min_scale": self._min_scale, "_bad_steps": 0} | state_dict
+        ours: dict[str, Any] = {
+            "backoff_interval": self._backoff_interval,
+            "min_scale": self._min_scale,
+            "_bad_steps": 0,
+        } | state_dict
         rules = Rules(*(ours[field] for field in Rules._fields)).checked()
         _checked_scale("scale", ours["scale"])
         for counter in ("_growth_tracker", "_bad_steps"):

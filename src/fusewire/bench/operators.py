@@ -110,8 +110,8 @@ def _measure(case: Case, device: torch.device, against: Sequence[str]) -> dict[s
             for name, found in timing.time_host(calls, device).items():
                 entries[name][key] = found
     if case.precisions:
-        calls = {n: _varying(case, functions[n], inputs, grads) for n in stages if is_ours(n) or n == "eager"}
-        for name, found in timing.time_wall(calls, device).items():
+        varying = {n: _varying(case, functions[n], inputs, grads) for n in stages if is_ours(n) or n == "eager"}
+        for name, found in timing.time_wall(varying, device).items():
             entries[name]["varying_rows"] = found
     return entries
 

@@ -22,7 +22,8 @@ def build(
     if ours:
         optimizer = optim.AdamW(params, max_grad_norm=MAX_GRAD_NORM, **settings)
     else:
-        optimizer = torch.optim.AdamW(params, **settings | {contender.removeprefix("torch "): True})
+        settings[contender.removeprefix("torch ")] = True
+        optimizer = torch.optim.AdamW(params, **settings)
 
     def update() -> None:
         if not ours:

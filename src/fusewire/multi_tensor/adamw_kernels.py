@@ -7,7 +7,7 @@ group, with numbers as the bits of float64. `rates_ptr` has three float32 per te
 import triton
 import triton.language as tl
 
-from fusewire.multi_tensor.kernels import CHUNK, block, clip_factor, is_whole, locate, store_sums
+from fusewire.multi_tensor.kernels import CHUNK, RAGGED, block, clip_factor, extent, is_whole, locate, store_sums
 from fusewire.primitives import hashing
 from fusewire.runtime.launch import kernel
 
@@ -15,7 +15,7 @@ SLOT_COLUMNS = tl.constexpr(8)
 GROUP_COLUMNS = tl.constexpr(8)
 PARAM, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, STEP, GROUP, PLACE, FULL_SIZE = map(tl.constexpr, range(8))
 LR, BETA1, BETA2, EPS, WEIGHT_DECAY, MAXIMIZE, STOCHASTIC_ROUNDING, LR_ADDRESS = map(tl.constexpr, range(8))
-_BLOCK = tl.constexpr(2048)
+_WHOLE = tl.constexpr(2048)
 
 
 @triton.jit
@@ -50,18 +50,18 @@ def _verdict(scale_ptr, found_inf_ptr, statistics_ptr, max_norm, CLIP: tl.conste
 
 
 @triton.jit
-def _load(address, like_ptr, start, remaining, WHOLE: tl.constexpr):
-    pointers, mask = block(address, like_ptr, start, remaining, _BLOCK, WHOLE)
+def _load(address, like_ptr, start, remaining, BLOCK: tl.constexpr):
+    pointers, mask = block(address, like_ptr, start, remaining, BLOCK)
     return tl.load(pointers, mask & (address != 0), other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _second_moments(addresses, grad, group, like_ptr, start, remaining, WHOLE: tl.constexpr, AMSGRAD: tl.constexpr):
+def _second_moments(addresses, grad, group, like_ptr, start, remaining, BLOCK: tl.constexpr, AMSGRAD: tl.constexpr):
     beta2 = _number(group, BETA2)
-    second = _load(addresses[3], like_ptr, start, remaining, WHOLE) * beta2.to(tl.float32)
+    second = _load(addresses[3], like_ptr, start, remaining, BLOCK) * beta2.to(tl.float32)
     second += grad * grad * (1 - beta2).to(tl.float32)
     if AMSGRAD:
-        largest = _load(addresses[4], like_ptr, start, remaining, WHOLE)
+        largest = _load(addresses[4], like_ptr, start, remaining, BLOCK)
         return second, tl.where(largest > second, largest, second)
     else:
         return second, second
@@ -81,14 +81,14 @@ def _open(layout_ptr, slots_ptr, grads_ptr, groups_ptr, count):
 
 @triton.jit
 def _ratio_chunk(
-    addresses, slot, group, like_ptr, start, remaining, factor, WHOLE: tl.constexpr, AMSGRAD: tl.constexpr
+    addresses, slot, group, like_ptr, start, remaining, factor, BLOCK: tl.constexpr, AMSGRAD: tl.constexpr
 ):
     inverse = (1 / _correction(_number(group, BETA2), tl.load(_step_pointer(slot)) + 1)).to(tl.float32)
     least = (_number(group, EPS) * _number(group, EPS)).to(tl.float32)
-    sums = tl.zeros((_BLOCK,), tl.float32)
-    for offset in tl.static_range(0, CHUNK, _BLOCK):
-        grad = _load(addresses[0], like_ptr, start + offset, remaining - offset, WHOLE) * factor
-        divisor = _second_moments(addresses, grad, group, like_ptr, start + offset, remaining - offset, WHOLE, AMSGRAD)[
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for offset in range(0, extent(remaining, BLOCK), BLOCK):
+        grad = _load(addresses[0], like_ptr, start + offset, remaining - offset, BLOCK) * factor
+        divisor = _second_moments(addresses, grad, group, like_ptr, start + offset, remaining - offset, BLOCK, AMSGRAD)[
             1
         ]
         ratio = grad * grad / tl.maximum(divisor * inverse, least)
@@ -116,9 +116,9 @@ def ratios(
     _, factor = _verdict(scale_ptr, found_inf_ptr, statistics_ptr, max_norm, CLIP)
     _, slot, group, addresses, start, remaining, whole = _open(layout_ptr, slots_ptr, grads_ptr, groups_ptr, count)
     if whole:
-        found = _ratio_chunk(addresses, slot, group, like_ptr, start, remaining, factor, True, AMSGRAD)
+        found = _ratio_chunk(addresses, slot, group, like_ptr, start, remaining, factor, _WHOLE, AMSGRAD)
     else:
-        found = _ratio_chunk(addresses, slot, group, like_ptr, start, remaining, factor, False, AMSGRAD)
+        found = _ratio_chunk(addresses, slot, group, like_ptr, start, remaining, factor, RAGGED, AMSGRAD)
     tl.store(partial_ptr + tl.program_id(0), found)
 
 
@@ -184,16 +184,16 @@ def _store(
     like_ptr,
     start,
     remaining,
-    WHOLE: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROLE: tl.constexpr,
     ROUND: tl.constexpr,
 ):
     if ROUND:
         step, salt = tl.load(_step_pointer(slot)).to(tl.uint32), (4 * tl.load(slot + PLACE) + ROLE).to(tl.uint32)
-        noise = hashing.sequence(hashing.mix(hashing.mix(step) + salt), start + tl.arange(0, _BLOCK)) & 0xFFFF
+        noise = hashing.sequence(hashing.mix(hashing.mix(step) + salt), start + tl.arange(0, BLOCK)) & 0xFFFF
         rounded = ((value.to(tl.uint32, bitcast=True) + noise) >> 16 << 16).to(tl.float32, bitcast=True)
         value = tl.where((tl.load(group + STOCHASTIC_ROUNDING) != 0) & (tl.abs(value) < float("inf")), rounded, value)
-    pointers, mask = block(address, like_ptr, start, remaining, _BLOCK, WHOLE)
+    pointers, mask = block(address, like_ptr, start, remaining, BLOCK)
     tl.store(pointers, value.to(like_ptr.dtype.element_ty), mask & (address != 0))
 
 
@@ -208,27 +208,27 @@ def _update_chunk(
     chunk_start,
     chunk_remaining,
     factor,
-    WHOLE: tl.constexpr,
+    BLOCK: tl.constexpr,
     AMSGRAD: tl.constexpr,
     ROUND: tl.constexpr,
 ):
     decay, rate, correction = tl.load(rates), tl.load(rates + 1), tl.load(rates + 2)
     beta1, eps = _number(group, BETA1), _number(group, EPS).to(tl.float32)
     factor = tl.where(tl.load(group + MAXIMIZE) != 0, -factor, factor)
-    squares, faults = tl.zeros((_BLOCK,), tl.float32), tl.zeros((_BLOCK,), tl.float32)
-    for offset in range(0, tl.minimum(chunk_remaining, CHUNK).to(tl.int32), _BLOCK):
+    squares, faults = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for offset in range(0, extent(chunk_remaining, BLOCK), BLOCK):
         start, remaining = chunk_start + offset, chunk_remaining - offset
-        grad = _load(addresses[0], like_ptr, start, remaining, WHOLE) * factor
-        param = _load(addresses[1], like_ptr, start, remaining, WHOLE)
-        first = _load(addresses[2], like_ptr, start, remaining, WHOLE)
-        second, divisor = _second_moments(addresses, grad, group, like_ptr, start, remaining, WHOLE, AMSGRAD)
+        grad = _load(addresses[0], like_ptr, start, remaining, BLOCK) * factor
+        param = _load(addresses[1], like_ptr, start, remaining, BLOCK)
+        first = _load(addresses[2], like_ptr, start, remaining, BLOCK)
+        second, divisor = _second_moments(addresses, grad, group, like_ptr, start, remaining, BLOCK, AMSGRAD)
         first = first * beta1.to(tl.float32) + grad * (1 - beta1).to(tl.float32)
         param = param * decay - rate * first / (tl.sqrt_rn(divisor) * correction + eps)
-        _store(addresses[1], param, slot, group, like_ptr, start, remaining, WHOLE, 0, ROUND)
-        _store(addresses[2], first, slot, group, like_ptr, start, remaining, WHOLE, 1, ROUND)
-        _store(addresses[3], second, slot, group, like_ptr, start, remaining, WHOLE, 2, ROUND)
+        _store(addresses[1], param, slot, group, like_ptr, start, remaining, BLOCK, 0, ROUND)
+        _store(addresses[2], first, slot, group, like_ptr, start, remaining, BLOCK, 1, ROUND)
+        _store(addresses[3], second, slot, group, like_ptr, start, remaining, BLOCK, 2, ROUND)
         if AMSGRAD:
-            _store(addresses[4], divisor, slot, group, like_ptr, start, remaining, WHOLE, 3, ROUND)
+            _store(addresses[4], divisor, slot, group, like_ptr, start, remaining, BLOCK, 3, ROUND)
         squares += grad * grad
         faults += grad * 0.0
     if partial_ptr is not None:
@@ -259,9 +259,9 @@ def update(
     rates = rates_ptr + 3 * tensor
     if proceed & whole:
         _update_chunk(
-            addresses, slot, group, rates, like_ptr, partial_ptr, start, remaining, factor, True, AMSGRAD, ROUND
+            addresses, slot, group, rates, like_ptr, partial_ptr, start, remaining, factor, _WHOLE, AMSGRAD, ROUND
         )
     elif proceed:
         _update_chunk(
-            addresses, slot, group, rates, like_ptr, partial_ptr, start, remaining, factor, False, AMSGRAD, ROUND
+            addresses, slot, group, rates, like_ptr, partial_ptr, start, remaining, factor, RAGGED, AMSGRAD, ROUND
         )

@@ -35,7 +35,7 @@ def measure(tensors: Sequence[Tensor], factor: Tensor | None, divide: bool, writ
     like, layout = tensors[0], tables.layout_of(tensors)
     device, partial = like.get_device(), _floats(like, 2 * layout.chunks)
     arguments = (layout.table, tables.pointers(tensors), _typed(like), factor, partial)
-    _launch(kernels.measure, 8, divide, write)(device, layout.chunks, arguments, layout.count)
+    _launch(kernels.measure, 8, divide, write)(device, layout.chunks, arguments, layout.tensors)
     return _total(device, partial)
 
 
@@ -52,7 +52,7 @@ def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
 def clip(tensors: Sequence[Tensor], statistics: Tensor, max_norm: float) -> None:
     layout = tables.layout_of(tensors)
     arguments = (layout.table, tables.pointers(tensors), _typed(tensors[0]), statistics)
-    _launch(kernels.clip, 8)(tensors[0].get_device(), layout.chunks, arguments, layout.count, max_norm)
+    _launch(kernels.clip, 8)(tensors[0].get_device(), layout.chunks, arguments, layout.tensors, max_norm)
 
 
 def zero_if(tensors: Sequence[Tensor], found_inf: Tensor) -> None:
@@ -62,7 +62,7 @@ def zero_if(tensors: Sequence[Tensor], found_inf: Tensor) -> None:
     index = tensors[0].get_device()
     programs = min(layout.chunks, _ZEROING_PROGRAMS_PER_PROCESSOR * devices.gpu(index).processors)
     arguments = (layout.table, tables.pointers(tensors), _empty(torch.int16, device), found_inf)
-    _launch(kernels.zero_if, 4)(index, programs, arguments, layout.count, layout.chunks)
+    _launch(kernels.zero_if, 4)(index, programs, arguments, layout.tensors, layout.chunks)
 
 
 def update_scale(found_inf: Tensor, scale: Tensor, good: Tensor, bad: Tensor, *rules: float) -> None:
@@ -100,19 +100,19 @@ def adamw(
     layout, slot_table = tables.layout(device, packed_sizes), tables.upload(device, packed_slots)
     group_table = tables.upload(device, _pack_groups(groups))
     common = (layout.table, slot_table, tables.pointers(grads), group_table, _typed(like), *guard[:3])
-    scalars, clips = (layout.count, guard.max_norm or 0.0), guard.max_norm is not None
+    scalars, clips = (layout.tensors, guard.max_norm or 0.0), guard.max_norm is not None
 
     ratios = sums = None
     if stable:
         ratios = _floats(like, layout.chunks)
         _launch(adamw_kernels.ratios, 8, clips, amsgrad)(index, layout.chunks, (*common, ratios), *scalars)
         if sum_over_ranks is not None:
-            sums = _floats(like, layout.count)
-            _launch(adamw_kernels.tensor_sums, 1)(index, layout.count, (layout.table, ratios, sums), layout.count)
+            sums = _floats(like, layout.tensors)
+            _launch(adamw_kernels.tensor_sums, 1)(index, layout.tensors, (layout.table, ratios, sums), layout.tensors)
             ratios, sums = None, sum_over_ranks(sums)
-    rates = _floats(like, 3 * layout.count)
+    rates = _floats(like, 3 * layout.tensors)
     arguments = (layout.table, slot_table, group_table, *guard[:3], ratios, sums, rates)
-    _launch(adamw_kernels.prepare, 1, clips)(index, layout.count, arguments, *scalars)
+    _launch(adamw_kernels.prepare, 1, clips)(index, layout.tensors, arguments, *scalars)
 
     partial = _floats(like, 2 * layout.chunks) if guard.statistics is None else None
     rounds = like.dtype is torch.bfloat16 and any(settings.stochastic_rounding for settings in groups)

@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 
 from fusewire.multi_tensor import reference, tables
+from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import kernel
 
 CHUNK = tl.constexpr(tables.CHUNK)
+# The block of the masked path. It is small, or that path would set the registers of the whole kernel.
+RAGGED = tl.constexpr(1024 if INTERPRETING else 256)
 _CLIP_EPS = tl.constexpr(reference.CLIP_EPS)
 
 
@@ -22,14 +25,23 @@ def locate(layout_ptr, count, chunk):
 
 
 @triton.jit
-def block(address, like_ptr, start, remaining, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
+def block(address, like_ptr, start, remaining, BLOCK: tl.constexpr):
     """The pointers and the mask of a block, from element `start` of the tensor at `address`."""
     pointer = address.to(tl.pointer_type(like_ptr.dtype.element_ty)) + start
     index = tl.arange(0, BLOCK)
-    if WHOLE:
-        return tl.multiple_of(pointer, 16) + index, tl.full((BLOCK,), True, tl.int1)
-    else:
+    if BLOCK == RAGGED:
         return pointer + index, index < remaining
+    else:
+        return tl.multiple_of(pointer, 16) + index, tl.full((BLOCK,), True, tl.int1)
+
+
+@triton.jit
+def extent(remaining, BLOCK: tl.constexpr):
+    """The elements in this chunk."""
+    if BLOCK == RAGGED:
+        return tl.minimum(remaining, CHUNK).to(tl.int32)
+    else:
+        return CHUNK
 
 
 @triton.jit
@@ -51,16 +63,20 @@ def store_sums(partial_ptr, squares, faults):
 
 
 @triton.jit
-def _scale_chunk(address, like_ptr, partial_ptr, start, remaining, factor, WRITE: tl.constexpr, WHOLE: tl.constexpr):
-    pointers, mask = block(address, like_ptr, start, remaining, CHUNK, WHOLE)
-    value = tl.load(pointers, mask, other=0.0).to(tl.float32) * factor
-    if WRITE:
-        stored = value.to(like_ptr.dtype.element_ty)
-        if factor != 1:
-            tl.store(pointers, stored, mask)
-        value = stored.to(tl.float32)
+def _scale_chunk(address, like_ptr, partial_ptr, start, remaining, factor, WRITE: tl.constexpr, BLOCK: tl.constexpr):
+    squares, faults = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for offset in range(0, extent(remaining, BLOCK), BLOCK):
+        pointers, mask = block(address, like_ptr, start + offset, remaining - offset, BLOCK)
+        value = tl.load(pointers, mask, other=0.0).to(tl.float32) * factor
+        if WRITE:
+            stored = value.to(like_ptr.dtype.element_ty)
+            if factor != 1:
+                tl.store(pointers, stored, mask)
+            value = stored.to(tl.float32)
+        squares += value * value
+        faults += value * 0.0
     if partial_ptr is not None:
-        store_sums(partial_ptr, value * value, value * 0.0)
+        store_sums(partial_ptr, squares, faults)
 
 
 @triton.jit
@@ -68,9 +84,9 @@ def _scale(layout_ptr, pointers_ptr, like_ptr, partial_ptr, count, factor, WRITE
     tensor, start, remaining = locate(layout_ptr, count, tl.program_id(0))
     address = tl.load(pointers_ptr + tensor)
     if is_whole(address, remaining):
-        _scale_chunk(address, like_ptr, partial_ptr, start, remaining, factor, WRITE, True)
+        _scale_chunk(address, like_ptr, partial_ptr, start, remaining, factor, WRITE, CHUNK)
     else:
-        _scale_chunk(address, like_ptr, partial_ptr, start, remaining, factor, WRITE, False)
+        _scale_chunk(address, like_ptr, partial_ptr, start, remaining, factor, WRITE, RAGGED)
 
 
 @kernel
@@ -114,15 +130,15 @@ def total(partial_ptr, statistics_ptr, chunks: tl.int64):
 def zero_if(layout_ptr, pointers_ptr, like_ptr, found_inf_ptr, count: tl.int64, chunks: tl.int64):
     """Programs loop over the chunks, so that few have to start when there is nothing to do."""
     if tl.load(found_inf_ptr) != 0:
-        zeros = tl.zeros((CHUNK,), like_ptr.dtype.element_ty)
         for chunk in range(tl.program_id(0), chunks, tl.num_programs(0)):
             tensor, start, remaining = locate(layout_ptr, count, chunk)
             address = tl.load(pointers_ptr + tensor)
             if is_whole(address, remaining):
-                tl.store(block(address, like_ptr, start, remaining, CHUNK, True)[0], zeros)
+                tl.store(block(address, like_ptr, start, remaining, CHUNK)[0], 0)
             else:
-                pointers, mask = block(address, like_ptr, start, remaining, CHUNK, False)
-                tl.store(pointers, zeros, mask)
+                for offset in range(0, extent(remaining, RAGGED), RAGGED):
+                    pointers, mask = block(address, like_ptr, start + offset, remaining - offset, RAGGED)
+                    tl.store(pointers, 0, mask)
 
 
 @kernel

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     """`table` holds each tensor's size, each tensor's first chunk, and each chunk's tensor."""
 
     table: Tensor
-    count: int
+    tensors: int
     chunks: int
 
 

@@ -147,8 +147,10 @@ class AdamW(torch.optim.Optimizer):
             )
             local_groups = [_with_rate_on(device, settings) for settings in groups]
             parts.append(
-                batch.kernels.adamw(slots, batch.tensors, local_groups, Guard(*flags, max_norm), self._stable, reduce)
-            )  # type: ignore[call-arg]
+                batch.kernels.adamw(
+                    slots, batch.tensors, local_groups, Guard._make((*flags, max_norm)), self._stable, reduce
+                )
+            )
         batches.mark_changed(params)
         self._statistics = statistics.combine(split, parts) if measured is None else measured
 
