@@ -17,7 +17,7 @@ def contenders():
 def test_times_us_beside_a_peer_and_the_floor(fusewire):
     done = fusewire("bench", "layer_norm", *SMALL)
     assert done.status == 0
-    assert "layer_norm 16x64" in done.out
+    assert "16x64 " in done.out
     assert list(contenders()) == ["fusewire", "eager", "floor"]
     assert all(entry[key]["us"] > 0 for entry in contenders().values() for key in ("forward", "backward"))
 
@@ -51,7 +51,7 @@ def test_lists(fusewire):
     [
         ([], "name a suite or an operator"),
         (["layer-norm"], "neither a suite nor an operator"),
-        (["rms_norm", "--shape", "8x0"], "positive sizes"),
+        (["rms_norm", "--shape", "8x0"], "positive whole numbers"),
         (["rms_norm", "--shape", "999999x999999"], "more than"),
         (["polynorm", "--shape", "8x8"], "is a suite"),
         (["rms_norm", "--dtype", "int8"], "got 'int8'"),

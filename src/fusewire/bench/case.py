@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from fusewire.bench.catalog import all_specs
+from fusewire.bench.errors import UsageError
 from fusewire.ops.spec import Input, Shape, Spec
+
+MOST_ELEMENTS = 2**33
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -26,10 +29,26 @@ class Case:
     # In place of the operator's usual inputs.
     given: tuple[tuple[str, Input], ...] | None = None
     label: str | None = None
+    preset: str = ""
+    # The unit ("FLOP" or "B") and the amount of the forward pass's work, in place of the usual count.
+    metric: tuple[str, float] | None = None
 
     @property
     def name(self) -> str:
-        return self.label or f"{self.operator} {'x'.join(map(str, self.shape))} {dtype_name(self.dtype)}"
+        return self.label or self._plain_name
+
+    @property
+    def _plain_name(self) -> str:
+        return f"{self.operator} {'x'.join(map(str, self.shape))} {dtype_name(self.dtype)}"
+
+    @property
+    def summary(self) -> str:
+        """The name, and for a manifest's case what it stands for."""
+        return (
+            self.name
+            if self.name.startswith(self._plain_name)
+            else f"{self.name}  {self._plain_name} {self.preset}".strip()
+        )
 
     @property
     def spec(self) -> Spec:
@@ -54,3 +73,10 @@ class Case:
         """In elements, among the inputs and the products' results."""
         results = [self.rows * max(given.shape) for given in self.weights]
         return max(results + [math.prod(given.shape) for given in self.inputs.values()])
+
+
+def check_size(case: Case) -> None:
+    if case.spec.products and case.given is None and len(case.shape) < 3:
+        raise UsageError(f"a shape for {case.operator} ends with both widths, as in 4096x768x3072")
+    if case.largest_tensor > MOST_ELEMENTS:
+        raise UsageError(f"a tensor of {case.largest_tensor:,} elements is more than the limit of {MOST_ELEMENTS:,}")

@@ -1,71 +1,90 @@
 """From what the user names to the cases to measure."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
-from fusewire.bench.case import Case
+from fusewire.bench.case import Case, check_size
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import UsageError
+from fusewire.bench.files import manifest, shape_tables, values
 from fusewire.bench.loss_scaling import ListCase
-from fusewire.bench.suites import SUITES
-from fusewire.ops.spec import Shape
+from fusewire.bench.suites import SMOKE, SUITES
 
-_MOST_ELEMENTS = 2**33
-_DTYPES = {
-    torch.float32: ("float32", "fp32", "f32", "float"),
-    torch.bfloat16: ("bfloat16", "bf16"),
-    torch.float16: ("float16", "fp16", "f16", "half"),
-}
+AnyCase = Case | ListCase
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The options of `fusewire bench` that choose cases."""
+
+    targets: Sequence[str]
+    shapes: Sequence[str] = ()
+    shapes_file: Path | None = None
+    operator: str | None = None
+    preset: str | None = None
+    dtype: str | None = None
+    filter: str | None = None
 
 
 def targets() -> list[str]:
     return [*SUITES, *all_specs()]
 
 
-def parse_dtype(text: str) -> torch.dtype:
-    for dtype, names in _DTYPES.items():
-        if text.strip().lower().removeprefix("torch.") in names:
-            return dtype
-    raise UsageError(f"a dtype must be float32, bfloat16 or float16, got {text!r}")
-
-
-def parse_shape(text: str) -> Shape:
-    sizes = re.split(r"\s*[x×*,]\s*", text.strip().lower())
-    if not 2 <= len(sizes) <= 8 or not all(re.fullmatch(r"[1-9][0-9]{0,11}", size) for size in sizes):
-        raise UsageError(f"a shape must be 2 to 8 positive sizes, as in 8x1024x4096, got {text!r}")
-    return tuple(map(int, sizes))
-
-
-def select(
-    names: Sequence[str], shapes: Sequence[str], dtype: str | None, name_filter: str | None, device: torch.device
-) -> list[Case | ListCase]:
+def select(request: Request, device: torch.device) -> list[AnyCase]:
+    names = list(request.targets) or (list(SUITES) if request.preset else [])
     if not names:
-        raise UsageError(f"name a suite or an operator: {', '.join(targets())}")
-    default_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    cases: list[Case | ListCase] = []
-    for name in names:
-        if name in SUITES:
-            if shapes:
-                raise UsageError(f"--shape goes with an operator, and {name} is a suite")
-            cases += SUITES[name]
-        elif name in all_specs():
-            chosen = [parse_shape(shape) for shape in shapes] or all_specs()[name].shapes
-            if all_specs()[name].products and min(map(len, chosen)) < 3:
-                raise UsageError(f"a shape for {name} ends with both widths, as in 4096x768x3072")
-            cases += [Case(name, shape, default_dtype) for shape in chosen]
-        else:
-            raise UsageError(f"{name!r} is neither a suite nor an operator: choose from {', '.join(targets())}")
-    if dtype is not None:
-        cases = [
-            dataclasses.replace(case, dtype=parse_dtype(dtype)) if isinstance(case, Case) else case for case in cases
-        ]
-    for case in cases:
-        if isinstance(case, Case) and case.largest_tensor > _MOST_ELEMENTS:
-            raise UsageError(f"{case.name} has a tensor of more than {_MOST_ELEMENTS:,} elements")
-    kept = [case for case in dict.fromkeys(cases) if (name_filter or "").lower() in case.name.lower()]
+        raise UsageError(f"name a suite or an operator, or a manifest file: {', '.join(targets())}")
+    if request.operator is not None and request.operator not in all_specs():
+        raise UsageError(f"--op takes {', '.join(all_specs())}, got {request.operator!r}")
+    cases = [case for name in names for case in _cases_of(name, request, device)]
+    if request.dtype is not None:
+        cases = [_in_dtype(case, values.dtype(request.dtype)) for case in cases]
+    kept = [case for case in dict.fromkeys(cases) if (request.filter or "").lower() in case.name.lower()]
     if not kept:
-        raise UsageError(f"--filter {name_filter!r} matches none of the {len(cases)} cases; --list shows them")
+        raise UsageError(f"--filter {request.filter!r} matches none of the {len(cases)} cases; --list shows them")
     return kept
+
+
+def _cases_of(name: str, request: Request, device: torch.device) -> Sequence[AnyCase]:
+    preset = None if request.preset is None else request.preset.lower()
+    if name not in targets() and not Path(name).exists():
+        raise UsageError(f"{name!r} is neither a suite nor an operator nor a file: choose from {', '.join(targets())}")
+    if name not in all_specs() and (request.shapes or request.shapes_file):
+        raise UsageError(
+            f"--shape and --shapes go with an operator, and {name} is a {'suite' if name in SUITES else 'file'}"
+        )
+    if name in targets() and request.operator is not None:
+        raise UsageError(f"--op goes with a manifest file, and {name} is none")
+    if name in all_specs():
+        if preset is not None:
+            raise UsageError(f"--preset goes with a suite or a manifest, and {name} is an operator")
+        return _operator_cases(name, request, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    if name in SUITES:
+        if preset not in (None, "smoke"):
+            raise UsageError(f"the built-in suites have the preset smoke, got {request.preset!r}")
+        return SMOKE[name] if preset else SUITES[name]
+    cases = manifest.read(Path(name), request.operator)
+    presets = sorted({case.preset for case in cases if case.preset})
+    if preset is not None and preset not in presets:
+        raise UsageError(f"{name} has no preset {request.preset!r}: it has {', '.join(presets) or 'none'}")
+    return [case for case in cases if preset in (None, case.preset)]
+
+
+def _operator_cases(name: str, request: Request, dtype: torch.dtype) -> list[Case]:
+    spec = all_specs()[name]
+    cases = [Case(name, values.shape(shape), dtype) for shape in request.shapes]
+    for case in cases:
+        check_size(case)
+    if request.shapes_file is not None:
+        cases += shape_tables.read(request.shapes_file, spec, dtype)
+    return cases or [Case(name, shape, dtype) for shape in spec.shapes]
+
+
+def _in_dtype(case: AnyCase, dtype: torch.dtype) -> AnyCase:
+    if isinstance(case, ListCase):
+        return case
+    given = case.given and tuple((name, dataclasses.replace(input, dtype=dtype)) for name, input in case.given)
+    return dataclasses.replace(case, dtype=dtype, given=given)

@@ -1,6 +1,8 @@
 """The error that the command line shows as one message."""
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 
 
 class UsageError(Exception):
@@ -15,3 +17,12 @@ def require(module: str, extra: str, purpose: str) -> None:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    """Put `place`, such as a file and a line, before the message of a `UsageError`."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None

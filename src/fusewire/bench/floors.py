@@ -15,6 +15,15 @@ def elements_moved(case: Case, outputs: int) -> tuple[int, int]:
     return sum(sizes) + outputs * sizes[0], (2 if outputs == 1 else 1) * sum(sizes) + outputs * sizes[0]
 
 
+def work(case: Case) -> tuple[str, float]:
+    """The unit and the amount of the forward pass's work: its operations, or the bytes that it must move."""
+    if case.metric is not None:
+        return case.metric
+    if case.spec.products:
+        return "FLOP", sum(2 * case.rows * math.prod(given.shape) for given in case.weights)
+    return "B", elements_moved(case, 2 if "residual" in case.inputs else 1)[0] * case.dtype.itemsize
+
+
 def floor(case: Case, outputs: int, device: torch.device) -> Stages:
     stages = _bare_products(case, device) if case.spec.products else _elementwise(case, outputs, device)
     return stages[: 1 + case.backward]

@@ -31,9 +31,15 @@ class ListCase:
     def name(self) -> str:
         return f"{self.operator} {self.label}"
 
+    summary = name
+
     @property
     def elements(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.elements * (_UPDATE_BYTES_PER_PARAMETER if self.operator == "update" else 4)
 
 
 def gpt2_shapes(width: int, layers: int) -> tuple[Shape, ...]:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ def device_name(device: torch.device) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return models[0] if models else platform.processor() or platform.machine()
+
+
+def available_memory() -> int | None:
+    info = Path("/proc/meminfo")
+    found = re.search(r"MemAvailable:\s*(\d+)", info.read_text()) if info.exists() else None
+    return None if found is None else 1024 * int(found[1])
 
 
 def versions() -> dict[str, str | None]:

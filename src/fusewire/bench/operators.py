@@ -23,6 +23,8 @@ from fusewire.runtime import backends
 
 # Below this size a GPU waits for the host, so the host's time is measured too.
 _HOST_BOUND_ELEMENTS = 2**17
+# The memory that a case takes, with its float64 truth and eager's intermediates.
+_BYTES_PER_ELEMENT, _BYTES_PER_PARAMETER = 96, 24
 
 
 def measure(case: Case | ListCase, device: torch.device, against: Sequence[str]) -> Row:
@@ -36,11 +38,26 @@ def measure(case: Case | ListCase, device: torch.device, against: Sequence[str])
         "backend": backends.describe(device.type),
         "machine": machine.describe(device),
     }
+    unit, amount = floors.work(case) if isinstance(case, Case) else ("B", case.bytes_moved)
+    row["forward_work"] = {"unit": unit, "amount": amount}
     try:
+        _check_memory(case, device)
         found = _measure(case, device, against) if isinstance(case, Case) else loss_scaling.measure(case, device)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        found = {OURS: {"status": "out of memory", "detail": first_line(error)}}
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, (torch.OutOfMemoryError, MemoryError)) and "can't allocate" not in str(error):
+            raise
+        found = {OURS: {"status": "out of memory", "detail": first_line(error)[:200]}}
     return row | {"contenders": found}
+
+
+def _check_memory(case: Case | ListCase, device: torch.device) -> None:
+    """A GPU's allocator says when it is full. The system would end the process instead, so the CPU's need is estimated."""
+    available = machine.available_memory() if device.type == "cpu" else None
+    needed = (
+        case.largest_tensor * _BYTES_PER_ELEMENT if isinstance(case, Case) else case.elements * _BYTES_PER_PARAMETER
+    )
+    if available is not None and needed > available:
+        raise MemoryError(f"it needs about {needed / 2**30:.0f} GiB, and {available / 2**30:.0f} GiB are available")
 
 
 def _our_specs(case: Case) -> dict[str, Spec]:
@@ -77,7 +94,8 @@ def _check(
             # Some peers overwrite the incoming gradients.
             error, faults = judge.assess(accuracy.evaluate(function, inputs, [grad.clone() for grad in grads]))
         except Exception as failure:
-            if spec is not None:
+            # Of ours, only a precision that the hardware lacks may fail.
+            if spec is not None and not (spec.emulation and isinstance(failure, ValueError)):
                 raise
             entries[name] = {"status": "failed", "detail": first_line(failure)}
             continue

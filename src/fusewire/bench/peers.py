@@ -12,6 +12,7 @@ from torch import Tensor
 from fusewire.bench.case import Case
 
 PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard")
+COMPILED_PEERS = ("compile", "torchao")
 # These compute in 8 bits by recipes of their own, so their error is reported and not judged.
 QUANTIZED_PEERS = ("torchao",)
 

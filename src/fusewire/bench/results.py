@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fusewire.bench.errors import UsageError
+from fusewire.bench import result_schema
+from fusewire.bench.errors import UsageError, at
+from fusewire.bench.files import reading
 
 FORMAT = 1
+MOST_BYTES = 2**25
 
 OURS = "fusewire"
 
@@ -52,3 +55,31 @@ def writer(path: Path | None, overwrite: bool = False) -> Iterator[Callable[[Row
         file.close()
         if not existed and not written:
             path.unlink()
+
+
+def read(path: Path) -> list[Row]:
+    """The rows of a results file, checked. A last line that an interruption cut short is left out."""
+    text = reading.read_text(path, MOST_BYTES)
+    head, _, last = text.rpartition("\n")
+    if head and not _is_json(last):
+        text = head
+    rows = []
+    for line, row in reading.json_lines(text, str(path)):
+        with at(f"{path}, line {line}"):
+            if type(row.get("format")) is int and row["format"] > FORMAT:
+                raise UsageError(
+                    f"it has format {row['format']}, and this release reads up to {FORMAT}: upgrade fusewire"
+                )
+            result_schema.check(row)
+        rows.append(row)
+    if not rows:
+        raise UsageError(f"{path} holds no results: write some with fusewire bench --out or fusewire compare --out")
+    return rows
+
+
+def _is_json(text: str) -> bool:
+    try:
+        reading.parse_json(text.strip(), 0, "")
+    except UsageError:
+        return False
+    return True

@@ -65,3 +65,15 @@ SUITES: dict[str, Sequence[Case | ListCase]] = {
         ListCase("update_loss_scaling", "1,000 gradients", ((1024, 256), (1024,), (512, 1024), (256,)) * 250),
     ],
 }
+
+# A few seconds' worth of each suite, even on two cores.
+SMOKE: dict[str, Sequence[Case | ListCase]] = {
+    "gemm-gelu": SUITES["gemm-gelu"][4:7],
+    "switchback": [Case("gelu_mlp", (512, 256, 1024), torch.float32, precisions=("int8", "fp8", "fp8-all"))],
+    "polynorm": SUITES["polynorm"][:1],
+    "layernorm": SUITES["layernorm"][1:5],
+    "loss-scaling": [
+        ListCase("update", "LoRA, 32 tensors", ((16, 4096),) * 32),
+        ListCase("update_loss_scaling", "100 gradients", ((256, 256), (256,)) * 50),
+    ],
+}

@@ -8,18 +8,11 @@ from collections import Counter
 from pathlib import Path
 
 from fusewire.bench.errors import UsageError
+from fusewire.bench.files import reading
 
 _MOST_BYTES = 8 * 2**20
 _NOT_LIBRARY = ("site-packages", "dist-packages", "test", "encodings", "pydoc_data")
 _PIECE = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def standard_library() -> str:
@@ -36,12 +29,8 @@ def standard_library() -> str:
 
 def read(path: Path) -> str:
     """The first 8 MiB of a text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES)
-    except OSError as error:
-        raise UsageError(f"--text {path} cannot be read: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    data = reading.read_bytes(path, _MOST_BYTES, "--text ")
+    encoding = reading.encoding_of(data)
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < _MOST_BYTES)
     except UnicodeDecodeError as error:

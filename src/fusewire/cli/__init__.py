@@ -1,11 +1,12 @@
-"""The `fusewire` command. Exit status: 0 done, 1 a wrong result, 2 bad usage or input."""
+"""The `fusewire` command. Exit status: 0 done, 1 a wrong result or a regression, 2 bad usage or input."""
 
 import sys
 
 import typer
 
 from fusewire.bench.errors import UsageError
-from fusewire.cli import bench, compare, info
+from fusewire.bench.reports.escaping import printable
+from fusewire.cli import bench, compare, info, report
 from fusewire.runtime import backends
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(compare.compare)
 app.command()(bench.bench)
+app.command()(report.report)
 app.command()(info.info)
 
 
@@ -31,5 +33,5 @@ def main() -> None:
     try:
         app()
     except (UsageError, backends.BackendError) as error:
-        print(f"fusewire: {error}", file=sys.stderr)
+        print(printable(f"fusewire: {error}"), file=sys.stderr)
         sys.exit(2)

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from fusewire.bench import compare as comparing
-from fusewire.bench import machine, results, tables
+from fusewire.bench import machine, results
 from fusewire.bench.errors import UsageError
 from fusewire.bench.models import PRESETS
+from fusewire.bench.reports import tables
 from fusewire.cli import display, options
 
 
@@ -48,7 +49,7 @@ def compare(
                     contenders[name] = run(name, lambda loss: advance(f"loss {loss:.4f}"))
         row = comparing.row(comparison, contenders)
         write(row)
-    display.show(tables.training_table(row))
+    display.show(tables.tables_of([row])[0])
 
     gap = comparing.loss_gap(contenders)
     if gap is None and contenders["eager"]["status"] != "ok":

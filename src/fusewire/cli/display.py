@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fusewire.bench.tables import Table
+from fusewire.bench.reports.escaping import printable
+from fusewire.bench.reports.tables import Table
 
 _SECONDS_BETWEEN_LOG_LINES = 5
 
@@ -18,15 +19,15 @@ _SECONDS_BETWEEN_LOG_LINES = 5
 def show(table: Table) -> None:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for index, name in enumerate(table.header):
-        drawn.add_column(Text(name), justify="right" if index else "left", no_wrap=True)
+        drawn.add_column(Text(printable(name)), justify="right" if index else "left", no_wrap=True)
     for row in table.rows:
-        drawn.add_row(*map(Text, row))
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
     # A narrow terminal wraps long lines, where Rich would cut the figures short.
     console = Console(width=1000, highlight=False, markup=False, emoji=False)
-    console.print(Text(table.title, style="bold"))
+    console.print(Text(printable(table.title), style="bold"))
     console.print(drawn)
     for note in table.notes:
-        console.print(note)
+        console.print(printable(note))
 
 
 @contextlib.contextmanager
@@ -50,7 +51,7 @@ def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
 
         def advance(note: str) -> None:
             nonlocal done, logged
-            done += 1
+            done, note = done + 1, printable(note)
             bar.update(task, completed=done, note=note, refresh=True)
             now = time.monotonic()
             if not console.is_terminal and (done == total or now - logged > _SECONDS_BETWEEN_LOG_LINES):

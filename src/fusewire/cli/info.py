@@ -3,7 +3,7 @@
 import torch
 
 from fusewire.bench import machine
-from fusewire.bench.tables import Table
+from fusewire.bench.reports.tables import Table
 from fusewire.cli import display
 from fusewire.runtime import backends
 

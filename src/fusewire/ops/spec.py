@@ -27,13 +27,14 @@ class Input:
     transposed: bool = False
     uniform: bool = False
     seed: int | None = None
+    dtype: torch.dtype | None = None
 
 
 def build(inputs: Mapping[str, Input], dtype: torch.dtype, device: torch.device | str) -> dict[str, Tensor]:
     tensors = {}
     for position, (name, given) in enumerate(inputs.items()):
         generator = torch.Generator(device).manual_seed(1000 + position if given.seed is None else given.seed)
-        tensor = torch.empty(given.shape, dtype=dtype, device=device)
+        tensor = torch.empty(given.shape, dtype=given.dtype or dtype, device=device)
         if given.uniform:
             tensor.uniform_(given.mean - given.scale, given.mean + given.scale, generator=generator)
         else:

@@ -1,0 +1,1 @@
+"""Reading what users write: case manifests and tables of shapes."""

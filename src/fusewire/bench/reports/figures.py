@@ -1,0 +1,68 @@
+"""The figures that follow from an operator's result row."""
+
+import functools
+import json
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from fusewire.bench.peers import QUANTIZED_PEERS
+from fusewire.bench.results import Row, is_ours
+
+PASSES = ("forward", "backward")
+
+
+def total(entry: Row) -> float:
+    """Microseconds over both passes."""
+    return sum(entry[key]["us"] for key in PASSES if key in entry)
+
+
+def ours(row: Row) -> dict[str, Row]:
+    """Our contenders whose results were right, and so were timed."""
+    return {n: e for n, e in row["contenders"].items() if is_ours(n) and e["status"] == "ok" and "forward" in e}
+
+
+def speed_up(row: Row, entry: Row) -> float | None:
+    """Over the fastest peer that computes in the case's own dtype."""
+    others = {n: e for n, e in row["contenders"].items() if not is_ours(n) and n not in ("floor", *QUANTIZED_PEERS)}
+    times = [total(other) for other in others.values() if "forward" in other]
+    return min(times) / total(entry) if times else None
+
+
+def over_floor(row: Row, entry: Row) -> list[float]:
+    floor = row["contenders"].get("floor", {})
+    return [entry[key]["us"] / floor[key]["us"] for key in PASSES if key in entry and key in floor]
+
+
+def rate(row: Row, entry: Row) -> str:
+    """Of the forward pass."""
+    work = row.get("forward_work")
+    if work is None:
+        return ""
+    per_second = work["amount"] / entry["forward"]["us"] * 1e6
+    return (
+        f"{per_second / 1e12:,.3g} TFLOP/s"
+        if work["unit"] == "FLOP"
+        else f"{per_second / 1e9:,.{(per_second < 1e11) * 1}f} GB/s"
+    )
+
+
+@functools.cache
+def _published() -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath("published.json").read_text())
+
+
+def published(row: Row) -> tuple[float, str] | None:
+    """Another project's speed-up at this shape, on its hardware and over its own baseline, and the source."""
+    found = _published().get(row["operator"], {"speed_ups": {}})
+    value = found["speed_ups"].get("x".join(map(str, row["shape"])), found["speed_ups"].get("any"))
+    return None if value is None else (value, found["source"])
+
+
+def grouped(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Operator rows by operator and device."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        if row["kind"] == "operator":
+            groups.setdefault((row["operator"], row["machine"]["device"]), []).append(row)
+    return groups

@@ -1,0 +1,140 @@
+"""Result rows as tables of text."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusewire.bench.reports import figures
+from fusewire.bench.results import OURS, Row, is_ours
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+Column = Callable[[Row], str]
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _table(title: str, rows: Sequence[Row], columns: Mapping[str, Column], notes: list[str]) -> Table:
+    """Empty columns are left out."""
+    cells = {name: [column(row) for row in rows] for name, column in columns.items()}
+    kept = {name: found for name, found in cells.items() if any(found)}
+    return Table(title, list(kept), [list(line) for line in zip(*kept.values(), strict=True)], notes)
+
+
+def _names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row["contenders"]))
+
+
+def _times(name: str, keys: Sequence[str]) -> Column:
+    def column(row: Row) -> str:
+        entry = row["contenders"].get(name, {"status": "ok"})
+        times = " / ".join(figure(entry[key]["us"]) for key in keys if key in entry)
+        return times if entry["status"] == "ok" else f"{times} *" if times else entry["status"]
+
+    return column
+
+
+def _of_ours(text: Callable[[Row, Row], str], only_first: bool = False) -> Column:
+    def column(row: Row) -> str:
+        timed = figures.ours(row)
+        names = [OURS] if only_first else list(filter(is_ours, row["contenders"]))
+        cells = [text(row, timed[name]) if name in timed else "" for name in names]
+        return " ".join(cell or "-" for cell in cells) if any(cells) else ""
+
+    return column
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}×"
+
+
+def _problems(rows: Sequence[Row]) -> list[str]:
+    """Peers outside the tolerance rule are only marked in the table."""
+    return [
+        f"{row['case']}: {name}: {entry['status']}: {entry.get('detail', '')}"
+        for row in rows
+        for name, entry in row["contenders"].items()
+        if entry["status"] != "ok" and "forward" not in entry
+    ]
+
+
+def _against_eager(measure: Callable[[Row], float | None]) -> Column:
+    def text(row: Row, entry: Row) -> str:
+        ours, eager = measure(entry), measure(row["contenders"].get("eager", {}))
+        return _ratio(eager / ours) if ours and eager else ""
+
+    return _of_ours(text)
+
+
+def _operator_tables(operator: str, device: str, rows: Sequence[Row]) -> Iterator[Table]:
+    names = _names(rows)
+    case: dict[str, Column] = {"case": lambda row: row["case"].removeprefix(f"{operator} ")}
+    backward = any("backward" in entry for row in rows for entry in row["contenders"].values())
+    notes = [
+        "Speed-up: over the fastest peer in the same dtype, all passes together. Error: relative, against float64."
+    ]
+    if len(ours := list(filter(is_ours, names))) > 1:
+        notes.append(f"Where a cell has several figures, they are those of {', '.join(ours)}.")
+    if any(entry["status"] == "wrong" and "forward" in entry for row in rows for entry in row["contenders"].values()):
+        notes.append("*: this peer's result is outside the tolerance rule.")
+    for source in {found[1] for found in map(figures.published, rows) if found}:
+        notes.append(f"Published: from other hardware, by {source}.")
+    columns = {
+        **case,
+        **{name: _times(name, figures.PASSES) for name in names},
+        "over floor": _of_ours(lambda row, e: " / ".join(f"{r:.2f}" for r in figures.over_floor(row, e)), True),
+        "forward rate": _of_ours(figures.rate, True),
+        "error": _of_ours(lambda row, entry: "" if entry.get("error") is None else f"{entry['error']:.1e}"),
+        "speed-up": _of_ours(lambda row, entry: _ratio(figures.speed_up(row, entry))),
+        "published": lambda row: _ratio((figures.published(row) or [None])[0]),
+    }
+    yield _table(
+        f"{operator} on {device}: µs{', forward / backward' * backward}", rows, columns, notes + _problems(rows)
+    )
+
+    if hosted := [row for row in rows if "host_forward" in row["contenders"][OURS]]:
+        columns = case | {name: _times(name, ("host_forward", "host_both")) for name in names}
+        yield _table(f"{operator}, host time: µs, forward / forward and backward", hosted, columns, [])
+    if varied := [row for row in rows if "varying_rows" in row["contenders"][OURS]]:
+        columns = case | {
+            "speed-up over eager, new row count on every call": _against_eager(
+                lambda e: e.get("varying_rows", {}).get("us")
+            ),
+            "eager's peak memory over ours": _against_eager(lambda entry: entry.get("peak_bytes")),
+        }
+        yield _table(f"{operator}, back to back and in memory", varied, columns, [])
+
+
+def _training_table(row: Row) -> Table:
+    eager, lines = row["contenders"]["eager"], []
+    for name, entry in row["contenders"].items():
+        if entry["status"] != "ok":
+            lines.append([name, entry["status"], *[""] * 5])
+            continue
+        losses = (entry["losses"][0], entry.get("held_out_loss"))
+        lines.append(
+            [
+                name,
+                f"{entry['tokens_per_second']:,.0f}",
+                _ratio(eager["step_ms"] / entry["step_ms"] if eager["status"] == "ok" else None),
+                f"{entry['peak_bytes'] / 2**30:.2f}" if entry.get("peak_bytes") else "",
+                f"{entry['first_step_seconds']:.2f}",
+                *("not finite" if loss is None else f"{loss:.4f}" for loss in losses),
+            ]
+        )
+    header = ["run", "tokens/s", "speed", "peak GiB", "first step, s", "first loss", "final loss"]
+    notes = [f"fusewire used {row['backend']}. The final loss is on held-out data.", *_problems([row])]
+    return Table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", header, lines, notes)
+
+
+def tables_of(rows: Sequence[Row]) -> list[Table]:
+    training = [_training_table(row) for row in rows if row["kind"] == "training"]
+    return training + [table for key, group in figures.grouped(rows).items() for table in _operator_tables(*key, group)]
