@@ -73,6 +73,11 @@ def main(name):
         fw.layer_norm(x, 1024, return_stats=True)
         for dtype in (torch.float16, torch.float32):
             fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
+        if TARGETS[name][1].capability >= 89:  # ptxas has crashed on these.
+            for width in (1, 7):
+                fw.linear(
+                    torch.zeros(9, width), torch.zeros(56, width, requires_grad=True), precision="fp8-all"
+                ).sum().backward()
         for optimizer_class in (fw.optim.AdamW, fw.optim.StableAdamW):
             x.grad = torch.zeros_like(x)
             stable = optimizer_class is fw.optim.StableAdamW

@@ -59,13 +59,16 @@ def _random(case: ListCase, device: torch.device, seed: int, scale: float = 1.0)
 
 
 def _measure_update(case: ListCase, device: torch.device) -> dict[str, Row]:
-    """By the wall clock from an idle device, so the host's time counts in full. One contender fits at a time."""
+    """The device's time, and the wall clock's from an idle device, where the host's counts in full.
+
+    Only one contender fits in memory at a time.
+    """
     entries: dict[str, Row] = {}
     changes = {}
     for name in ("torch fused", OURS, "torch foreach"):
-        changes[name], samples = _run_updates(name, case, device)
+        changes[name], times = _run_updates(name, case, device)
         error = accuracy.relative_error(changes[name], changes["torch fused"])
-        entries[name] = {"status": "ok", "error": error, "forward": timing.summarise(samples)}
+        entries[name] = {"status": "ok", "error": error, **times}
         if not error < 1e-3:
             entries[name] = {"status": "wrong", "detail": f"its weights move {error:.2%} otherwise than torch's"}
     x = torch.empty((2, case.elements), device=device).normal_()
@@ -74,8 +77,8 @@ def _measure_update(case: ListCase, device: torch.device) -> dict[str, Row]:
     return {OURS: entries.pop(OURS), **entries, "floor": {"status": "ok", "forward": floor["floor"][0]}}
 
 
-def _run_updates(name: str, case: ListCase, device: torch.device) -> tuple[Tensor, list[float]]:
-    """How far some of the weights moved, and each step's microseconds."""
+def _run_updates(name: str, case: ListCase, device: torch.device) -> tuple[Tensor, dict[str, timing.Timing]]:
+    """How far some of the weights moved, and the timings."""
     params = [param.requires_grad_() for param in _random(case, device, 0, 0.02)]
     watched = params[:: -max(len(params) // _CHECKED_TENSORS, 1)]
     before = torch.cat([param.detach().flatten() for param in watched])
@@ -91,7 +94,9 @@ def _run_updates(name: str, case: ListCase, device: torch.device) -> tuple[Tenso
         update()
         timing.synchronize(device)
         samples.append((time.perf_counter() - start) * 1e6)
-    return torch.cat([param.detach().flatten() for param in watched]) - before, samples[2:]
+    change = torch.cat([param.detach().flatten() for param in watched]) - before
+    alone = timing.time_stages({name: [lambda _: update()]}, device)[name][0]
+    return change, {"forward": alone, "with_host": timing.summarise(samples[2:])}
 
 
 def _measure_zeroing(case: ListCase, device: torch.device) -> dict[str, Row]:

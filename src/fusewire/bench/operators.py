@@ -51,7 +51,7 @@ def measure(case: Case | ListCase, device: torch.device, against: Sequence[str])
 
 
 def _check_memory(case: Case | ListCase, device: torch.device) -> None:
-    """A GPU's allocator says when it is full. The system would end the process instead, so the CPU's need is estimated."""
+    """A GPU's allocator says when it is full. On the CPU the process would be ended, so the need is estimated."""
     available = machine.available_memory() if device.type == "cpu" else None
     needed = (
         case.largest_tensor * _BYTES_PER_ELEMENT if isinstance(case, Case) else case.elements * _BYTES_PER_PARAMETER

@@ -5,7 +5,7 @@ from typing import Any
 
 from fusewire.bench.errors import UsageError
 
-TIMINGS = ("forward", "backward", "host_forward", "host_both", "varying_rows")
+TIMINGS = ("forward", "backward", "host_forward", "host_both", "varying_rows", "with_host")
 
 Rule = Callable[[Any], bool]
 

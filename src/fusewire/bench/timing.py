@@ -14,7 +14,7 @@ Stages = Sequence[Callable[[Any], Any]]
 _FLUSH_BYTES = 256 * 2**20
 _SLEEP_CYCLES_PER_SECOND = 2e9
 _LEAST_REPEATS, _MOST_REPEATS = 15, 101
-_SECONDS_PER_CONTENDER = 0.1
+_SECONDS_PER_CONTENDER = 0.04
 
 
 class Timing(TypedDict):
@@ -110,7 +110,7 @@ def _flush_buffer(device: torch.device) -> torch.Tensor:
 def _by_events(stages: Stages, device: torch.device, host_seconds: float) -> list[float]:
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in stages]
     # The device sleeps while the host queues the whole run.
-    torch.cuda._sleep(int(min(2 * host_seconds + 3e-4, 0.05) * _SLEEP_CYCLES_PER_SECOND))
+    torch.cuda._sleep(int(min(2 * host_seconds + 3e-4, 0.1) * _SLEEP_CYCLES_PER_SECOND))
     value = None
     for stage, (start, end) in zip(stages, events, strict=True):
         _flush_buffer(device).zero_()

@@ -4,6 +4,7 @@ A table is found by its contents, so it cannot be stale. Each upload has a pinne
 torch recycles only after the copy: the host may run any number of steps ahead.
 """
 
+import functools
 import threading
 from array import array
 from collections import OrderedDict
@@ -33,6 +34,18 @@ class Layout(NamedTuple):
 
 def pack(numbers: Iterable[int]) -> bytes:
     return array("q", list(numbers)).tobytes()
+
+
+class Packed(list[Tensor]):
+    """Tensors whose sizes are known, for one step's use, so that several launches read each address once."""
+
+    def __init__(self, tensors: Sequence[Tensor], sizes: bytes) -> None:
+        super().__init__(tensors)
+        self.sizes = sizes
+
+    @functools.cached_property
+    def table(self) -> Tensor:
+        return _pointers(self)
 
 
 def _from_bytes(packed: bytes) -> Tensor:
@@ -66,8 +79,12 @@ def upload(device: torch.device, packed: bytes) -> Tensor:
     return _cached(device, packed, _from_bytes)
 
 
-def pointers(tensors: Sequence[Tensor]) -> Tensor:
+def _pointers(tensors: Sequence[Tensor]) -> Tensor:
     return upload(tensors[0].device, pack(map(Tensor.data_ptr, tensors)))
+
+
+def pointers(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors.table if isinstance(tensors, Packed) else _pointers(tensors)
 
 
 def _layout_table(packed: bytes) -> Tensor:
@@ -82,4 +99,4 @@ def layout(device: torch.device, packed_sizes: bytes) -> Layout:
 
 
 def layout_of(tensors: Sequence[Tensor]) -> Layout:
-    return layout(tensors[0].device, pack(map(Tensor.numel, tensors)))
+    return layout(tensors[0].device, tensors.sizes if isinstance(tensors, Packed) else pack(map(Tensor.numel, tensors)))

@@ -2,13 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusewire.multi_tensor import batches
+from fusewire.multi_tensor import batches, tables, watchers
 from fusewire.multi_tensor.adamw_work import Slots
 from fusewire.multi_tensor.batches import Batch, local
 from fusewire.optim.validation import MOMENTS, check_state
@@ -27,7 +27,7 @@ def _in_layout_of(param: Tensor, tensor: Tensor) -> Tensor:
 
 
 class Binding:
-    """The parameters that have gradients. It holds on to all that it has seen, so an id is never reused."""
+    """The parameters that have gradients."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, params: list[Tensor], grads: list[Tensor], places: Sequence[int]
@@ -66,53 +66,56 @@ class Binding:
                 )
             )
         shards = [local(param) for param in params]
-        self._wrapped = any(shard is not param for shard, param in zip(shards, params, strict=True))
-        self._contiguous = not self._wrapped and all(map(Tensor.is_contiguous, shards))
-        self._contiguous &= all(param.dtype is grad.dtype for param, grad in zip(params, grads, strict=True))
-        self._fingerprint = self._take_fingerprint(optimizer, params, grads)
+        self._shards = shards if any(map(operator.is_not, shards, params)) else None
+        self._held = list(self._state_tensors())
+        self._settings = self._settings_of(optimizer)
+        self._same_addresses = watchers.watch_addresses([*shards, *map(local, self._held)])
+        self._same_forms = watchers.watch_forms(grads)
+        self._conforming = all(self._conformed(param, grad) is grad for param, grad in zip(params, grads, strict=True))
+        self._sizes = [tables.pack(map(Tensor.numel, batch.tensors)) for batch in self._batches]
 
-    def _take_fingerprint(
-        self, optimizer: torch.optim.Optimizer, params: list[Tensor], grads: list[Tensor]
-    ) -> list[Any]:
-        columns = [params, *(map(operator.itemgetter(key), self._states) for key in _KEYS[:3])]
-        columns.append(map(operator.itemgetter(_KEYS[3]), self._amsgrad_states))
-        tensors: Any = itertools.chain(*columns)
-        return [
-            backends.forced(),
-            [(len(group["params"]), group["amsgrad"]) for group in optimizer.param_groups],
-            list(map(id, params)),
-            list(map(batches.get_dtype, grads)),
-            list(map(Tensor.numel, map(local, grads) if self._wrapped else grads)),
-            list(map(id, optimizer.state.values())),
-            list(map(Tensor.data_ptr, map(local, tensors) if self._wrapped else tensors)),
-        ]
+    def _state_tensors(self) -> Iterator[Tensor]:
+        columns = [map(operator.itemgetter(key), self._states) for key in _KEYS[:3]]
+        return itertools.chain(*columns, map(operator.itemgetter(_KEYS[3]), self._amsgrad_states))
+
+    @staticmethod
+    def _settings_of(optimizer: torch.optim.Optimizer) -> tuple[Any, ...]:
+        groups = [(len(group["params"]), group["amsgrad"]) for group in optimizer.param_groups]
+        return backends.forced(), len(optimizer.state), groups
 
     def fits(self, optimizer: torch.optim.Optimizer, params: list[Tensor], grads: list[Tensor]) -> bool:
         try:
-            return self._take_fingerprint(optimizer, params, grads) == self._fingerprint
-        except (KeyError, TypeError):  # Someone has edited a parameter's state.
+            return (
+                self._settings_of(optimizer) == self._settings
+                and self._same_forms(grads)
+                and _same_objects(params, self.params)
+                and _same_objects(optimizer.state.values(), self._all_states)
+                and _same_objects(self._state_tensors(), self._held)
+                and (self._shards is None or _same_objects(map(local, params), self._shards))
+                and self._same_addresses()
+            )
+        except KeyError:  # Someone has edited a parameter's state.
             return False
 
     def gradients(self, grads: list[Tensor]) -> list[Batch]:
         """The gradients in the parameters' batches and layouts."""
-        if not self._is_as_usual(grads):
+        if not self._conforming:
             grads = [self._conformed(param, grad) for param, grad in zip(self.params, grads, strict=True)]
-        if len(self._batches) == 1:
-            return [self._batches[0]._replace(tensors=grads)]
-        return [batch._replace(tensors=[grads[i] for i in batch.places]) for batch in self._batches]
-
-    def _is_as_usual(self, grads: list[Tensor]) -> bool:
-        try:
-            return self._contiguous and all(map(Tensor.is_contiguous, grads))
-        except RuntimeError:  # Some sparse layouts will not say whether they are contiguous.
-            return False
+        whole = len(self._batches) == 1
+        return [
+            batch._replace(tensors=tables.Packed(grads if whole else [grads[i] for i in batch.places], sizes))
+            for batch, sizes in zip(self._batches, self._sizes, strict=True)
+        ]
 
     @staticmethod
     def _conformed(param: Any, grad: Any) -> Tensor:
-        _check_gradient(param, grad)
         if local(grad) is not grad and grad.placements != param.placements:
             grad = grad.redistribute(placements=param.placements)
         return local(_in_layout_of(param, grad))
+
+
+def _same_objects(these: Iterable[object], those: Iterable[object]) -> bool:
+    return all(map(operator.is_, these, those))
 
 
 def _check_gradient(param: Tensor, grad: Tensor) -> None:

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewire.primitives import gemm_plans
 from fusewire.primitives.gemm import gemm
 from fusewire.primitives.gemm_plans import Plan, Problem
 from fusewire.runtime import devices
-from fusewire.runtime.launch import Launch
+from fusewire.runtime.launch import Launch, describe
 
 _MOST_ROWS = 2**31 - 2**10
 
@@ -32,7 +31,7 @@ class _Planned:
         if self.plan.descriptors:
             matrices = (*tensors[:2], *tensors[5:8])
             descriptors = [
-                None if matrix is None else TensorDescriptor(matrix, list(matrix.shape), [_stride(matrix), 1], block)
+                None if matrix is None else describe(matrix, _stride(matrix), block)
                 for matrix, block in zip(matrices, self._blocks, strict=True)
             ]
         programs = min(-(-rows // self.plan.m) * self._across, self._most_programs)

@@ -60,6 +60,8 @@ def plan(gpu: Gpu, problem: Problem) -> Plan:
         return Plan(128, 64, depth, 8, 3, descriptors=True)
     if problem.is_fp8 and problem.n % 256 == 0 and not problem.given:
         return Plan(128, 256, depth, 8, 4, residents=1, slices=4 if problem.wide_out else 2, descriptors=True)
+    if problem.item == 2 and problem.n % 256 == 0 and problem.k >= 2048:
+        return Plan(128, 256, depth, 8, 4, residents=1, slices=4, descriptors=True)
     # Two programs share a processor, so that one multiplies while the other is in its epilogue.
     slices = (2 if problem.item == 1 and not problem.given else 4) * (2 if problem.wide_out else 1)
     return Plan(128, 128, depth, 4, 3, residents=2, slices=slices, descriptors=True)

@@ -35,9 +35,11 @@ def _tiling(gpu: Gpu, width: int, lanes: int, vector: int, threads: int, held: i
 
 
 def _narrow(gpu: Gpu, width: int, item: int, threads: int) -> Tiling:
-    """Three chunks or fewer, which keeps shuffles few and still fills memory sectors."""
+    """Few chunks, which keeps shuffles few and still fills memory sectors."""
     vector = math.gcd(width, _VECTOR_BYTES // item) if width <= 128 else _VECTOR_BYTES // item
-    tiling = _tiling(gpu, width, _power_of_two(width / vector / 3), vector, threads)
+    tiling = _tiling(
+        gpu, width, _power_of_two(width / vector / (3 if vector * item == _VECTOR_BYTES else 4)), vector, threads
+    )
     return replace(tiling, rows=2 * tiling.rows) if tiling.chunks * vector <= 4 else tiling
 
 
@@ -96,7 +98,10 @@ def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs
         return _pipelined(gpu, _strided(gpu, width, inner_multiple, 8192, 512), item, inputs, 1, 3)
     if _is_narrow(width, item):
         tiling = _narrow(gpu, width, item, 256)
-        return _prefetching(gpu, tiling, 4 if tiling.rows * tiling.block * tiling.chunks <= 256 * 8 else 2)
+        per_thread = tiling.rows * tiling.block * tiling.chunks // 256
+        return _prefetching(
+            gpu, tiling, 3 if width < 5 else 5 if per_thread <= 6 else 4 if per_thread <= 8 else 1 if item == 4 else 2
+        )
     if width > _WIDEST_BACKWARD:
         return replace(_segmented(gpu, width), residents=2)
     if width * item > 5 * 256 * _VECTOR_BYTES:

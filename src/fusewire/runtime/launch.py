@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewire.runtime.backends import INTERPRETING
 
@@ -100,3 +101,15 @@ def _launcher_of(compiled: Any) -> tuple[Any, tuple[Any, ...]] | None:
         return run, (function, *rest)
     except AttributeError:
         return None
+
+
+def describe(matrix: torch.Tensor, stride: int, block: list[int]) -> TensorDescriptor:
+    """A descriptor of an aligned matrix with adjacent columns."""
+    if not _KNOWN_LAUNCHER:
+        return TensorDescriptor(matrix, list(matrix.shape), [stride, 1], block)
+    # Its constructor's checks would cost more than the launch.
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(
+        base=matrix, shape=list(matrix.shape), strides=[stride, 1], block_shape=block, padding="zero"
+    )
+    return descriptor

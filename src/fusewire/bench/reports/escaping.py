@@ -14,7 +14,7 @@ def for_html(text: str) -> str:
 
 
 def for_markdown(text: str) -> str:
-    """Marks that could start emphasis, code, a link, a tag, a mention or a new cell. Inside a word, _ starts nothing."""
+    """Marks that could start emphasis, code, a link, a tag, a mention or a new cell."""
     return re.sub(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
 
 

@@ -65,10 +65,11 @@ def page(tables: Sequence[Table], plots: Iterable[str], rows: Sequence[Row]) -> 
     def line(tag: str, cells: Iterable[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{for_html(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    machines = dict.fromkeys(
-        f"{row['machine']['device']}: {', '.join(f'{name} {version}' for name, version in row['machine']['versions'].items())}"
-        for row in rows
-    )
+    def machine(row: Row) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in row["machine"]["versions"].items())
+        return f"{row['machine']['device']}: {versions}"
+
+    machines = dict.fromkeys(map(machine, rows))
     parts = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>fusewire results</title>',
         f"<style>{_STYLE}</style>",

@@ -73,9 +73,8 @@ def bars(title: str, values: Mapping[str, Mapping[str, float]]) -> str:
         shown = label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
         parts.append(_text(left - 6, y + 6.5 * len(group) + 4, shown, "end"))
         for name, value in group.items():
-            parts.append(
-                f'<rect x="{left}" y="{y}" width="{value * scale:.1f}" height="12" fill="{_colour(series.index(name))}"/>'
-            )
+            colour = _colour(series.index(name))
+            parts.append(f'<rect x="{left}" y="{y}" width="{value * scale:.1f}" height="12" fill="{colour}"/>')
             halo = ' font-size="11" stroke="#ffffff" stroke-width="3" paint-order="stroke"'
             parts.append(_text(left + value * scale + 4, y + 10, f"{value:.2f}", more=halo))
             y += 13

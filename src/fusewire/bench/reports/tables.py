@@ -66,10 +66,10 @@ def _problems(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _against_eager(measure: Callable[[Row], float | None]) -> Column:
+def _against(peer: str, measure: Callable[[Row], float | None]) -> Column:
     def text(row: Row, entry: Row) -> str:
-        ours, eager = measure(entry), measure(row["contenders"].get("eager", {}))
-        return _ratio(eager / ours) if ours and eager else ""
+        ours, theirs = measure(entry), measure(row["contenders"].get(peer, {}))
+        return _ratio(theirs / ours) if ours and theirs else ""
 
     return _of_ours(text)
 
@@ -103,12 +103,16 @@ def _operator_tables(operator: str, device: str, rows: Sequence[Row]) -> Iterato
     if hosted := [row for row in rows if "host_forward" in row["contenders"][OURS]]:
         columns = case | {name: _times(name, ("host_forward", "host_both")) for name in names}
         yield _table(f"{operator}, host time: µs, forward / forward and backward", hosted, columns, [])
+    if walled := [row for row in rows if "with_host" in row["contenders"][OURS]]:
+        columns = case | {name: _times(name, ("with_host",)) for name in names}
+        columns["speed-up"] = _against("torch fused", lambda entry: entry.get("with_host", {}).get("us"))
+        yield _table(f"{operator}, with the host's time and new gradients on every step: µs", walled, columns, [])
     if varied := [row for row in rows if "varying_rows" in row["contenders"][OURS]]:
         columns = case | {
-            "speed-up over eager, new row count on every call": _against_eager(
-                lambda e: e.get("varying_rows", {}).get("us")
+            "speed-up over eager, new row count on every call": _against(
+                "eager", lambda e: e.get("varying_rows", {}).get("us")
             ),
-            "eager's peak memory over ours": _against_eager(lambda entry: entry.get("peak_bytes")),
+            "eager's peak memory over ours": _against("eager", lambda entry: entry.get("peak_bytes")),
         }
         yield _table(f"{operator}, back to back and in memory", varied, columns, [])
 

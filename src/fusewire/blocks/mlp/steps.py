@@ -35,6 +35,7 @@ def forward(
     rows, format, dtype = as_rows(input), FORMATS[precision], input.dtype
     training, all_fp8 = any(needs), precision == "fp8-all"
     a: Tensor | None
+    hidden: Any
     b = limit_a = limit_b = None
     x8: Any = (None, None)
     with disabled(input):
@@ -42,18 +43,18 @@ def forward(
             value, a = kit.linear_activation(kind, rows, w_a, bias_a, training)
             hidden, b = Operand(value, None), value if needs[4] else None
         else:
-            x = Operand(rows, None) if format is None else kit.activate("identity", rows, None, format)
+            x: Any = Operand(rows, None) if format is None else kit.activate("identity", rows, None, format)
             a, limit_a = layer.output(kit, x, w_a, bias_a, dtype)
             if w_b is not None:
                 b, limit_b = layer.output(kit, x, w_b, None, dtype)
             if all_fp8 and (needs[1] or needs[3]):
-                x8 = x.quantized
+                x8 = x.quantized.for_saving()
             del x
             hidden = kit.activate(kind, a, b, format)
         if not training:
             a = b = None
         y, limit_out = layer.output(kit, hidden, w_out, bias_out, dtype)
-    hidden8: Any = hidden.quantized if all_fp8 and needs[4] else (None, None)
+    hidden8: Any = hidden.quantized.for_saving() if all_fp8 and needs[4] else (None, None)
     return with_leading(y, input), a, b, *x8, *hidden8, limit_a, limit_b, limit_out
 
 
@@ -82,7 +83,9 @@ def backward(
             bias=bias_out if need_bias_out else None,
         )
         if need_out and not recompute:
-            hidden = Operand(b, None) if has_slope else Operand(None, Quantized(hidden8, hidden_limits))
+            hidden = (
+                Operand(b, None) if has_slope else Operand(None, Quantized.restored(hidden8, hidden_limits, format))
+            )
             dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype)
             del hidden, hidden8
             b = None if has_slope else b
@@ -122,7 +125,7 @@ def backward(
                 dx = layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx)
             dx = with_leading(dx, dy)
         if need_weights:
-            x = Operand(None, Quantized(x8, x_limits)) if all_fp8 else Operand(as_rows(input), None)
+            x = Operand(None, Quantized.restored(x8, x_limits, format)) if all_fp8 else Operand(as_rows(input), None)
             dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if need_a else None
             dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if need_b else None
     return dx, dw_a, dbias_a, dw_b, dw_out, dbias_out

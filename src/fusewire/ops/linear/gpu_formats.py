@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import triton
 from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Quantized
@@ -19,7 +20,8 @@ _LARGEST_PROGRAMS, _LARGEST_BLOCK = 4 if INTERPRETING else 512, 8192
 def _recast_plan(
     width: int, stride: int, out_width: int, mode: str, detail: float, transpose: bool
 ) -> tuple[Launch, int, int]:
-    rows, block = (128, 128 if mode == "balance" else 64) if transpose else (16, 256)
+    narrow = min(triton.next_power_of_2(out_width), 256)
+    rows, block = (128, 128 if mode == "balance" else 64) if transpose else (4096 // narrow, narrow)
     launch = Launch(recast, width, stride, out_width, mode, detail, transpose, rows, block, num_warps=4)
     return launch, rows, -(-out_width // block)
 

@@ -41,7 +41,7 @@ def forward(
             quantized = layer.quantize_weight(kit, weight, format, vector_wise)
             limit = None if vector_wise else quantized.limits
         y = kit.product(x8, quantized, x.dtype, bias)
-    kept = [tensor.detach() for tensor in x8] if keep_quantized else (None, None)
+    kept = x8.for_saving() if keep_quantized else (None, None)
     return with_leading(y, x), None, *kept, limit
 
 
@@ -70,6 +70,10 @@ def backward(
         if needs[0]:
             dx = with_leading(layer.input_gradient(kit, grad, weight, limit, dy.dtype, vector_wise=vector_wise), dy)
         if needs[1]:
-            operand = Operand(as_rows(x), None) if x8 is None else Operand(None, Quantized(x8, x_limits))
+            operand = (
+                Operand(as_rows(x), None)
+                if x8 is None
+                else Operand(None, Quantized.restored(x8, x_limits, FORMATS[precision]))
+            )
             dweight = layer.weight_gradient(kit, grad, operand, weight, dy.dtype)
     return dx, dweight, dbias

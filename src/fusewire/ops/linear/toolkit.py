@@ -1,6 +1,6 @@
 """What a back end provides for linear layers. The layers and the MLPs are written once, over this."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ class Quantized(NamedTuple):
 
     values: Tensor
     limits: Tensor
+
+    def for_saving(self) -> tuple[Tensor, Tensor]:
+        """As new tensors, the values as int8: torch's tracing tools have few kernels for fp8."""
+        return self.values.view(torch.int8).detach(), self.limits.detach()
+
+    @staticmethod
+    def restored(values: Tensor, limits: Tensor, format: Any) -> "Quantized":
+        return Quantized(values.view(format), limits)
 
 
 class Operand(NamedTuple):
