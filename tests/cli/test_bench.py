@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from fusewire.bench import peers
+from fusewire.bench import machine, peers
 from fusewire.bench.catalog import all_specs
+from fusewire.bench.reports import figures
+from fusewire.bench.suites import SUITES
 
 SMALL = ("--shape", "16x64", "--against", "eager", "--out", "run.jsonl")
 
@@ -64,3 +66,33 @@ def test_bad_input_gets_one_message(fusewire, arguments, message):
     assert done.status == 2
     assert message in done.err
     assert len(done.err.splitlines()) == 1
+
+
+def test_the_five_suites_have_the_published_shapes():
+    sizes = {name: len(cases) for name, cases in SUITES.items()}
+    assert sizes == {"polynorm": 32, "gemm-gelu": 10, "switchback": 20, "layernorm": 28, "loss-scaling": 4}
+    for case in (*SUITES["polynorm"], *SUITES["switchback"], *SUITES["layernorm"]):
+        assert figures.published({"operator": case.operator, "shape": case.shape}) is not None
+
+
+def test_the_smoke_preset_and_its_report(fusewire):
+    done = fusewire("bench", "--preset", "smoke", "--device", "cpu", "--out", "run.jsonl")
+    assert done.status == 0
+    assert all(word in done.out for word in ("my_standard", "fusewire int8", "TFLOP/s", "GB/s", "_foreach_zero_"))
+    assert "s left" in done.err
+    assert fusewire("report", "run.jsonl").out == done.out
+
+
+def test_a_case_too_large_for_memory_is_a_row(fusewire, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 1000)
+    assert fusewire("bench", "rms_norm", *SMALL, "--device", "cpu").status == 0
+    assert contenders()["fusewire"]["status"] == "out of memory"
+
+
+def test_a_manifest_and_a_table_of_shapes_run(fusewire):
+    case = {"name": "mine", "preset": "quick", "inputs": {"x": {"shape": [4, 8]}, "weight": {"shape": [8]}}}
+    Path("cases.json").write_text(json.dumps({"cases": [case, case | {"name": "other", "preset": "slow"}]}))
+    Path("shapes.csv").write_text("rows,dim\n3,5\n")
+    done = fusewire("bench", "cases.json", "--op", "layer_norm", "--preset", "quick", "--against", "eager")
+    assert (done.status, " mine " in done.out, " other " in done.out) == (0, True, False)
+    assert " 3x5 " in fusewire("bench", "rms_norm", "--shapes", "shapes.csv", "--against", "eager").out
