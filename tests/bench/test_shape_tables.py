@@ -22,7 +22,7 @@ def read(tmp_path):
     [
         (CLEAN, "utf-8-sig"),
         (CLEAN.replace("\n", "\r\n"), "utf-16"),
-        ("Shapes, by size\n\n" + CLEAN.replace("\n", "\n\t\t\n\n"), "utf-8"),
+        ("Shapes, by size\n```\n" + CLEAN.replace("\n", "\n\t\t\n\n") + "```", "utf-8"),
         (CLEAN.upper().replace("_", " "), "utf-8"),
         (CLEAN.replace("\t", ", "), "utf-8"),
         (CLEAN.replace("\t", ";").replace(".", ","), "utf-8"),

@@ -48,8 +48,8 @@ def changed(**contenders):
 def test_the_figures(fusewire):
     done = fusewire("report", save("a.jsonl", ROW), "--format", "markdown")
     assert (
-        "| 1x1024x2048 bfloat16 | 10.0 / 15.0 | 40.0 / 60.0 | 20.0 / 30.0 | 8.0 / 10.0 | 1.25 / 1.50 | 800 GB/s | 2.00× | 3.02× |"
-        in done.out
+        "| 1x1024x2048 bfloat16 | 10.0 / 15.0 | 40.0 / 60.0 | 20.0 / 30.0 |"
+        " 8.0 / 10.0 | 1.25 / 1.50 | 800 GB/s | 2.00× | 3.02× |" in done.out
     )
     assert "from other hardware, by Motif" in done.out
 
@@ -119,7 +119,7 @@ def test_an_interrupted_run_keeps_its_rows(fusewire, monkeypatch):
         ([], [], "holds no results"),
         ([ROW | {"format": 2}], [], "line 1: it has format 2"),
         ([ROW, {"dim": 3}], [], "line 2: this is not a fusewire result"),
-        ([changed(eager=timed(0, 1))], [], "'eager''s forward is missing or malformed"),
+        ([changed(eager=timed(0, 1))], [], "eager: forward is missing or malformed"),
         ([ROW], ["other.jsonl"], "no case in common"),
         ([ROW], ["--format", "pdf"], "--format takes"),
         ([ROW], ["--format", "csv", "--out", "other.jsonl"], "exists already"),

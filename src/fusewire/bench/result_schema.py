@@ -69,6 +69,6 @@ def check(row: dict[str, Any]) -> None:
     _check(row, _ROW)
     _check(row, _BY_KIND[row["kind"]])
     for name, entry in row["contenders"].items():
-        _check(entry, _ENTRY, f"{name[:40]!r}'s ")
+        _check(entry, _ENTRY, f"{name[:40]}: ")
         trained = row["kind"] == "training" and entry["status"] == "ok"
-        _check(entry, _TRAINED if trained else {key: _TIMING for key in TIMINGS if key in entry}, f"{name[:40]!r}'s ")
+        _check(entry, _TRAINED if trained else {key: _TIMING for key in TIMINGS if key in entry}, f"{name[:40]}: ")

@@ -1,5 +1,6 @@
 """The `fusewire` command. Exit status: 0 done, 1 a wrong result or a regression, 2 bad usage or input."""
 
+import io
 import sys
 
 import typer
@@ -30,6 +31,8 @@ def _check_environment() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has µ and ×.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except (UsageError, backends.BackendError) as error:

@@ -17,6 +17,13 @@ def _precise(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_cpu or tensor.is_cuda else tensor.float()
 
 
+def _zeroed_if(flag: Tensor, tensor: Tensor) -> Tensor:
+    """On the CPU, reading the flag costs nothing and spares a pass."""
+    if tensor.is_cpu and not torch.compiler.is_compiling():
+        return tensor.zero_() if flag else tensor
+    return tensor.masked_fill_(flag, 0)
+
+
 def measure(tensors: Sequence[Tensor], factor: Tensor | None, divide: bool, write: bool) -> Tensor:
     if factor is not None:
         factor = (factor.reciprocal() if divide else factor).reshape(())
@@ -28,7 +35,7 @@ def measure(tensors: Sequence[Tensor], factor: Tensor | None, divide: bool, writ
         if write:
             value = tensor.copy_(value).to(value.dtype)
         squares.append(value.square().sum().float())
-        faults.append((value * 0).sum().isnan())
+        faults.append(~torch.stack(value.aminmax()).isfinite().all() if value.numel() else squares[-1].isnan())
     return torch.stack([_precise(torch.stack(squares)).sum().float(), torch.stack(faults).any().float()])
 
 
@@ -45,7 +52,7 @@ def clip(tensors: Sequence[Tensor], statistics: Tensor, max_norm: float) -> None
 def zero_if(tensors: Sequence[Tensor], found_inf: Tensor) -> None:
     overflow = found_inf.reshape(()) != 0
     for tensor in tensors:
-        tensor.masked_fill_(overflow, 0)
+        _zeroed_if(overflow, tensor)
 
 
 def update_scale(
@@ -86,13 +93,6 @@ def _verdict(guard: Guard, device: torch.device) -> tuple[Tensor, Tensor]:
     return skip, factor
 
 
-def _second_moments(slots: Slots, i: int, grad: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-    """The new second moment, and the one that the update divides by."""
-    second = slots.exp_avg_sqs[i].to(grad.dtype) * settings.beta2 + grad * grad * (1 - settings.beta2)
-    largest = slots.max_exp_avg_sqs[i]
-    return second, second if largest is None else torch.maximum(largest.to(grad.dtype), second)
-
-
 def _rounded(value: Tensor, like: Tensor, step: Tensor, salt: int) -> Tensor:
     """To bfloat16, up or down with a probability that keeps the mean."""
     order = sorted(range(like.ndim), key=like.stride, reverse=True)
@@ -119,11 +119,14 @@ def adamw(
     def prepared(i: int) -> tuple[Settings, Tensor, Tensor]:
         settings = groups[slots.groups[i]]
         grad = grads[i].to(widened(grads[i])) * (-factor if settings.maximize else factor)
-        return settings, grad, _precise(slots.steps[i]) + 1
+        return settings, _zeroed_if(skip, grad), _precise(slots.steps[i]) + 1
 
     def ratio_sum(i: int) -> Tensor:
         settings, grad, step = prepared(i)
-        corrected = _second_moments(slots, i, grad, settings)[1] / (1 - settings.beta2**step).to(grad.dtype)
+        second = slots.exp_avg_sqs[i].to(grad.dtype) * settings.beta2 + grad * grad * (1 - settings.beta2)
+        if (largest := slots.max_exp_avg_sqs[i]) is not None:
+            second = torch.maximum(largest.to(grad.dtype), second)
+        corrected = second / (1 - settings.beta2**step).to(grad.dtype)
         return (grad * grad / corrected.clamp(min=settings.eps**2)).nan_to_num(0.0).sum().float()
 
     if stable:
@@ -135,22 +138,29 @@ def adamw(
         lr = _precise(settings.lr.reshape(())) if isinstance(settings.lr, Tensor) else step.new_full((), settings.lr)
         if stable:
             lr = lr / (ratios[i] / max(slots.full_sizes[i], 1)).sqrt().clamp(min=1.0)
-        first = slots.exp_avgs[i].to(grad.dtype) * settings.beta1 + grad * (1 - settings.beta1)
-        second, divisor = _second_moments(slots, i, grad, settings)
-        decay, rate, correction = (
+        # A skipped step is one with a zero gradient, no rate and no decay, which is exactly no change.
+        lr, one = lr * ~skip, torch.ones_like(step)
+        decay, rate, correction, beta1, beta2 = (
             number.to(grad.dtype)
             for number in (
                 1 - lr * settings.weight_decay,
                 lr / (1 - settings.beta1**step),
                 (1 - settings.beta2**step).rsqrt(),
+                torch.where(skip, one, settings.beta1),
+                torch.where(skip, one, settings.beta2),
             )
         )
-        value = param.to(grad.dtype) * decay - rate * first / (divisor.sqrt() * correction + settings.eps)
-        targets = (param, slots.exp_avgs[i], slots.exp_avg_sqs[i], slots.max_exp_avg_sqs[i])
+        # float32 and float64 tensors change in place, and 16-bit ones through a copy.
+        largest = slots.max_exp_avg_sqs[i]
+        first = slots.exp_avgs[i].to(grad.dtype).mul_(beta1).add_(grad, alpha=1 - settings.beta1)
+        second = slots.exp_avg_sqs[i].to(grad.dtype).mul_(beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+        divisor = second if largest is None else torch.maximum(largest.to(grad.dtype), second)
+        change = torch.div(first, torch.sqrt(divisor, out=grad).mul_(correction).add_(settings.eps), out=grad)
+        value = param.to(grad.dtype).mul_(decay).addcmul_(_zeroed_if(skip, change), rate, value=-1)
+        targets = (param, slots.exp_avgs[i], slots.exp_avg_sqs[i], largest)
         for role, (target, new) in enumerate(zip(targets, (value, first, second, divisor), strict=True)):
-            if target is not None:
-                if settings.stochastic_rounding and target.dtype is torch.bfloat16:
-                    new = _rounded(new, target, step, 4 * slots.places[i] + role)
-                target.copy_(torch.where(skip, target, new.to(target.dtype)))
+            if target is not None and target is not new:
+                rounds = settings.stochastic_rounding and target.dtype is torch.bfloat16
+                target.copy_(_rounded(new, target, step, 4 * slots.places[i] + role) if rounds else new)
         slots.steps[i].add_(~skip)
     return measure(grads, None, False, False) if guard.statistics is None else None

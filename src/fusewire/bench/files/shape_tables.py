@@ -73,7 +73,9 @@ def _rows(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         return [
-            (reader.line_num, cells) for cells in reader if any(map(str.strip, cells)) and not cells[0].startswith("#")
+            (reader.line_num, cells)
+            for cells in reader
+            if any(map(str.strip, cells)) and not cells[0].startswith(("#", "```"))
         ]
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}") from None

@@ -1,0 +1,82 @@
+"""Write docs/results.md and its plots from the files in results/."""
+
+import re
+import statistics
+from pathlib import Path
+
+from fusewire.bench import results
+from fusewire.bench.reports import figures, formats, plots, tables
+from fusewire.bench.results import OURS, Row
+
+ROOT = Path(__file__).resolve().parent.parent
+INTRODUCTION = """# Results
+
+<!-- Written by `make docs` from the files in results/. -->
+
+[benchmarks.md](benchmarks.md) has the method. Every ratio is from one run. Operator tables come from
+`fusewire bench` with the suite's or the operator's name, and training tables from `fusewire compare MODEL`.
+"""
+
+
+def summary(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """The least and the median speed-up of each operator and precision."""
+    found: dict[str, list[float]] = {}
+    for (operator, _), group in figures.grouped(rows).items():
+        for row in group:
+            for name, entry in figures.ours(row).items():
+                if speed_up := figures.speed_up(row, entry):
+                    found.setdefault(operator + name.removeprefix(OURS), []).append(speed_up)
+    return {
+        f"{name} ({len(values)})": {"median": statistics.median(values), "worst": min(values)}
+        for name, values in found.items()
+        if len(values) > 2
+    }
+
+
+def learning(rows: list[Row]) -> tuple[tables.Table, str]:
+    """The runs of the `learning` preset side by side."""
+    runs = {}
+    for row in rows:
+        suffix = row["case"].partition(f"x{row['length']}")[2].strip()
+        if row["precision"]:
+            runs = {"bfloat16": row["contenders"]["eager"]} | runs | {suffix: row["contenders"][OURS]}
+        else:
+            runs[f"bfloat16, {suffix}"] = row["contenders"]["eager"]
+    base = runs["bfloat16"]["held_out_loss"]
+    lines = [
+        [name, str(run["layers_in_8_bits"]), f"{run['held_out_loss']:.4f}", f"{run['held_out_loss'] / base - 1:+.2%}"]
+        for name, run in runs.items()
+    ]
+    header = ["run", "layers in 8 bits", "held-out loss", "over bfloat16"]
+    note = "From fusewire compare learning with each --precision, and with --seed 1."
+    curves = plots.curves("Training loss by precision", {name: run["losses"] for name, run in runs.items()})
+    return tables.Table(f"Learning from scratch, {rows[0]['steps']:,} steps", header, lines, [note]), curves
+
+
+def documents() -> dict[Path, str]:
+    files, sections = {}, [INTRODUCTION]
+    for path in sorted((ROOT / "results").glob("*.jsonl")):
+        rows = results.read(path)
+        learned = [row for row in rows if row.get("model") == "learning"]
+        machine = rows[0]["machine"]
+        versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+        sections += [f"## {machine['device']}\n", f"{versions}.\n"]
+        found, drawn = tables.tables_of([row for row in rows if row not in learned]), {}
+        if values := summary(rows):
+            title = f"Speed-up over the fastest peer on {machine['device']}, with the number of shapes"
+            drawn["Speed-ups"] = plots.bars(title, values)
+        if learned:
+            table, drawn["Learning"] = learning(learned)
+            found.insert(0, table)
+        for name, plot in drawn.items():
+            file = f"plots/{path.stem}-{re.sub(r'[^a-z]', '-', name.lower())}.svg"
+            files[ROOT / "docs" / file] = plot + "\n"
+            sections.append(f"![{name}]({file})\n")
+        sections.append(formats.markdown(found))
+    return files | {ROOT / "docs" / "results.md": "\n".join(sections)}
+
+
+if __name__ == "__main__":
+    for path, text in documents().items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
