@@ -68,7 +68,7 @@ def test_a_tensor_rate_is_read_on_every_step(dtype, backend):
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("max_norm", [0.5, 1e6])
+@pytest.mark.parametrize("max_norm", [0.5, 1e6, torch.inf])
 def test_clipping_is_folded_in(max_norm, backend):
     ours, theirs, norms = parameters(backend.device), parameters(backend.device), []
     optimizer = fw.optim.AdamW(ours, 0.01, eps=1e-2, max_grad_norm=max_norm)

@@ -13,7 +13,7 @@ def clipped(function, device, *arguments, spoil=None):
     return function(iter(params), *arguments), [param.grad for param in params]
 
 
-@pytest.mark.parametrize("max_norm", [0.0, 1.0, 1e6, torch.inf])
+@pytest.mark.parametrize("max_norm", [0.0, torch.tensor(1.0), 1e6, torch.inf])
 @pytest.mark.parametrize("spoil", [None, torch.nan, torch.inf, 3e38])
 def test_as_torch(max_norm, spoil, backend):
     with backend.proves_kernels_ran(3):

@@ -149,3 +149,10 @@ def test_the_report_groups_layers(model):
     text = str(fw.explain(fw.patch(nn.ModuleList([model, copy.deepcopy(model)]), skip="*.2")))
     assert "Fused (4):\n  *.*.* ×2  layer_norm\n  *.*.* ×2  rms_norm" in text
     assert "*.* ×2  skipped by the pattern '*.2'" in text
+
+
+def test_lazy_and_scripted_modules_are_passed_over():
+    lazy = nn.Sequential(nn.LazyLinear(8), nn.GELU(), nn.LazyLinear(8))
+    model = nn.Sequential(lazy, torch.jit.script(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))), nn.LayerNorm(8))
+    assert list(fw.explain(fw.patch(model)).fused) == ["2"]
+    assert model(torch.randn(2, 3)).shape == (2, 8)

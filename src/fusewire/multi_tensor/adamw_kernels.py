@@ -50,9 +50,15 @@ def _verdict(scale_ptr, found_inf_ptr, statistics_ptr, max_norm, CLIP: tl.conste
 
 
 @triton.jit
+def _if_present(mask, address):
+    """Outside the groups with `amsgrad`, the largest second moment has address 0."""
+    return mask & (tl.zeros(mask.shape, tl.int64) + address != 0)
+
+
+@triton.jit
 def _load(address, like_ptr, start, remaining, BLOCK: tl.constexpr):
     pointers, mask = block(address, like_ptr, start, remaining, BLOCK)
-    return tl.load(pointers, mask & (address != 0), other=0.0).to(tl.float32)
+    return tl.load(pointers, _if_present(mask, address), other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -194,7 +200,7 @@ def _store(
         rounded = ((value.to(tl.uint32, bitcast=True) + noise) >> 16 << 16).to(tl.float32, bitcast=True)
         value = tl.where((tl.load(group + STOCHASTIC_ROUNDING) != 0) & (tl.abs(value) < float("inf")), rounded, value)
     pointers, mask = block(address, like_ptr, start, remaining, BLOCK)
-    tl.store(pointers, value.to(like_ptr.dtype.element_ty), mask & (address != 0))
+    tl.store(pointers, value.to(like_ptr.dtype.element_ty), _if_present(mask, address))
 
 
 @triton.jit

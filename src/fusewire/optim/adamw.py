@@ -16,7 +16,6 @@ from fusewire.multi_tensor.adamw_work import Guard, Settings
 from fusewire.multi_tensor.statistics import on_device
 from fusewire.optim import validation
 from fusewire.optim.binding import Binding
-from fusewire.runtime import checks
 
 _get_grad = operator.attrgetter("grad")
 
@@ -77,7 +76,7 @@ class AdamW(torch.optim.Optimizer):
         return None if self._statistics is None else self._statistics[0].sqrt()
 
     def _checked_max_norm(self) -> float | None:
-        return None if self.max_grad_norm is None else checks.number("max_grad_norm", self.max_grad_norm, 0.0)
+        return None if self.max_grad_norm is None else validation.norm_limit("max_grad_norm", self.max_grad_norm)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):

@@ -1,6 +1,5 @@
 """Gradient clipping."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from fusewire import multi_tensor
 from fusewire.multi_tensor import batches
 from fusewire.multi_tensor.statistics import on_device
-from fusewire.runtime import checks
+from fusewire.optim.validation import norm_limit
 
 
 @torch.no_grad()
@@ -25,7 +24,7 @@ def clip_grad_norm_(
     Under FSDP2 the norm is that of all ranks' shards. Only `error_if_nonfinite` waits for the host.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    max_norm = math.inf if max_norm == math.inf else checks.number("max_norm", max_norm, 0.0)
+    max_norm = norm_limit("max_norm", max_norm)
     for place, parameter in enumerate(parameters):
         if not isinstance(parameter, Tensor):
             raise TypeError(f"parameters[{place}] must be a tensor, got {type(parameter).__name__}")

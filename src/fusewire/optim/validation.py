@@ -20,6 +20,11 @@ def _number(name: str, value: Any, high: float = torch.inf) -> float:
     return checks.number(name, value, 0.0, high)
 
 
+def norm_limit(name: str, value: Any) -> float:
+    """A norm to clip to. Infinity only measures."""
+    return torch.inf if value == torch.inf else _number(name, value)
+
+
 def settings_of(group: Mapping[str, Any], read_rate: bool = False) -> Settings:
     """A group's checked hyperparameters. A rate on an accelerator stays there, unchecked, unless `read_rate`."""
     lr, betas = group["lr"], group["betas"]

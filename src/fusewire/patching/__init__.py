@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from fusewire.patching import fusion, linears, mlps, norms
 from fusewire.patching.fusion import Fusion, LeaveAlone
@@ -84,6 +85,8 @@ def explain(model: nn.Module) -> Report:
 
 
 def _decide(module: nn.Module, survey: Survey) -> Fusion | str | None:
+    if isinstance(module, ScriptModule):  # It never calls a Python forward.
+        return None
     try:
         found = next(filter(None, (rule(module, survey) for rule in _RULES)), None)
     except LeaveAlone as reason:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusewire.patching import fusion
 from fusewire.runtime import autocast
@@ -19,7 +20,9 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     """A layer that computes `F.linear`. Subclasses with a forward of their own, quantised ones too, do not."""
-    return (type(module).forward is nn.Linear.forward or _is_conv1d(module)) and not module._modules
+    if module._modules or isinstance(module, (torch.jit.ScriptModule, LazyModuleMixin)):
+        return False
+    return type(module).forward is nn.Linear.forward or _is_conv1d(module)
 
 
 def weight_of(layer: Any) -> Tensor:

@@ -99,10 +99,10 @@ def row_pass(
         else:
             if first8_ptr is not None:
                 first_limit = _row_limit(sums_ptr, first_largest, tile, 0, T, first8_ptr.dtype.element_ty)
-                tl.store(first_limit_ptr + tile[0], first_limit, tile[2] & (first_column == 0))
+                tl.store(first_limit_ptr + tile[0], first_limit, R.leading(tile[2], first_column))
             if second8_ptr is not None:
                 second_limit = _row_limit(sums_ptr, second_largest, tile, 1, T, second8_ptr.dtype.element_ty)
-                tl.store(second_limit_ptr + tile[0], second_limit, tile[2] & (first_column == 0))
+                tl.store(second_limit_ptr + tile[0], second_limit, R.leading(tile[2], first_column))
             firsts = ()
             for chunk in tl.static_range(T.chunks):
                 column = R.columns(first_column, chunk, T)

@@ -52,6 +52,13 @@ def inside(column, T: tl.constexpr):
 
 
 @triton.jit
+def leading(mask, first_column):
+    """`mask` in a row's first segment only, for values that are written once per row."""
+    # Compared as a block: the interpreter cannot broadcast a scalar comparison into a mask.
+    return mask & (tl.zeros(mask.shape, tl.int64) + first_column == 0)
+
+
+@triton.jit
 def _offsets(tile, column, T: tl.constexpr):
     if T.inner_multiple == 0:
         return tile[1] + column

@@ -109,8 +109,8 @@ def forward(
         variance = _variance(means, CENTER) + eps
         rstd = tl.rsqrt(variance)
         if mean_ptr is not None:
-            tl.store(mean_ptr + tile[0], pivot + means[1], tile[2] & (first_column == 0))
-            tl.store(std_ptr + tile[0], tl.sqrt_rn(variance), tile[2] & (first_column == 0))
+            tl.store(mean_ptr + tile[0], pivot + means[1], R.leading(tile[2], first_column))
+            tl.store(std_ptr + tile[0], tl.sqrt_rn(variance), R.leading(tile[2], first_column))
         for chunk in tl.static_range(T.chunks):
             column = R.columns(first_column, chunk, T)
             d = _deviation(blocks[chunk], pivot, column, T, CENTER)

@@ -148,8 +148,8 @@ def backward(
         for i in tl.static_range(4):
             total = tl.where(slot == i, tl.sum(totals[i]) * T.width, total)
         # Every segment of a long row has found the same totals.
-        writes = first_column == 0
+        weights, last = R.leading(slot < 3, first_column), R.leading(slot == 3, first_column)
         if dweight_ptr is not None:
-            store_partial(partial_ptr, dweight_ptr, total, slot, (slot < 3) & writes, walker, walkers, 0, 4)
+            store_partial(partial_ptr, dweight_ptr, total, slot, weights, walker, walkers, 0, 4)
         if dbias_ptr is not None:
-            store_partial(partial_ptr, dbias_ptr, total, slot - 3, (slot == 3) & writes, walker, walkers, 3, 4)
+            store_partial(partial_ptr, dbias_ptr, total, slot - 3, last, walker, walkers, 3, 4)
