@@ -78,9 +78,9 @@ def _operator_tables(operator: str, device: str, rows: Sequence[Row]) -> Iterato
     names = _names(rows)
     case: dict[str, Column] = {"case": lambda row: row["case"].removeprefix(f"{operator} ")}
     backward = any("backward" in entry for row in rows for entry in row["contenders"].values())
-    notes = [
-        "Speed-up: over the fastest peer in the same dtype, all passes together. Error: relative, against float64."
-    ]
+    notes = ["Speed-up: over the fastest peer in the same dtype, all passes together."]
+    if any("error" in row["contenders"][OURS] for row in rows):
+        notes.append(f"Error: relative, against {'torch fused' if operator == 'update' else 'float64'}.")
     if len(ours := list(filter(is_ours, names))) > 1:
         notes.append(f"Where a cell has several figures, they are those of {', '.join(ours)}.")
     if any(entry["status"] == "wrong" and "forward" in entry for row in rows for entry in row["contenders"].values()):

@@ -12,10 +12,10 @@ def poly_norm(
     wide = widened(x, weight, bias, gate)
     x, weight = x.to(wide), weight.to(wide)
 
-    def normalised(power: Tensor) -> Tensor:
-        return power / (power.square().mean(-1, keepdim=True) + eps).sqrt()
+    def term(factor: Tensor, power: Tensor) -> Tensor:
+        return power * (factor * (power.square().sum(-1, keepdim=True) / max(x.shape[-1], 1) + eps).rsqrt())
 
-    y = weight[0] * normalised(x**3) + weight[1] * normalised(x**2) + weight[2] * normalised(x)
+    y = term(weight[0], x**3) + term(weight[1], x**2) + term(weight[2], x)
     if bias is not None:
         y = y + bias.to(wide)
     if gate is not None:
