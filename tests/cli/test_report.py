@@ -61,9 +61,10 @@ def test_the_figures(fusewire):
         (changed(fusewire=timed(10, 19.5)), "SLOWER"),
         (changed(fusewire=timed(13, 19.5, spread=0.9)), None),
         (changed(fusewire=timed(13, 19.5), eager=timed(52, 78), compile=timed(26, 39), floor=timed(10, 13)), None),
+        (changed(fusewire=timed(11, 15), eager=timed(34, 51), compile=timed(17, 26), floor=timed(7, 9)), "SLOWER"),
         (changed(fusewire={"status": "wrong", "detail": "output 0"}), "BROKEN"),
     ],
-    ids=["same", "30% slower", "noisy", "a slower machine", "wrong"],
+    ids=["same", "30% slower", "noisy", "a slower machine", "30% slower on a faster machine", "wrong"],
 )
 def test_before_and_after(fusewire, newer, verdict):
     done = fusewire("report", save("a.jsonl", ROW), save("b.jsonl", newer))

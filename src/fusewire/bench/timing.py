@@ -1,6 +1,8 @@
 """Timers. Contenders take turns, so that a change in the machine's speed falls on all of them alike."""
 
+import ctypes
 import functools
+import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +16,9 @@ Stages = Sequence[Callable[[Any], Any]]
 _FLUSH_BYTES = 256 * 2**20
 _SLEEP_CYCLES_PER_SECOND = 2e9
 _LEAST_REPEATS, _MOST_REPEATS = 15, 101
-_SECONDS_PER_CONTENDER = 0.04
+# A CPU's times scatter more than a GPU's.
+_GPU_SECONDS_PER_CONTENDER, _CPU_SECONDS_PER_CONTENDER = 0.04, 0.3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Timing(TypedDict):
@@ -42,9 +46,12 @@ def run(stages: Stages) -> None:
 
 def time_stages(contenders: Mapping[str, Stages], device: torch.device) -> dict[str, list[Timing]]:
     """Each stage's time: on a GPU the device's, with a cold L2 and no launch cost; elsewhere the wall's."""
+    seconds = _GPU_SECONDS_PER_CONTENDER if device.type == "cuda" else _CPU_SECONDS_PER_CONTENDER
+    if device.type == "cpu":
+        _steady_allocator()
     rehearsals = {name: _rehearse(stages, device) for name, stages in contenders.items()}
     repeats = {
-        name: min(max(round(_SECONDS_PER_CONTENDER / (total + 1e-3)), _LEAST_REPEATS), _MOST_REPEATS)
+        name: min(max(round(seconds / (total + 1e-3)), _LEAST_REPEATS), _MOST_REPEATS)
         for name, (_, total) in rehearsals.items()
     }
     samples: dict[str, list[list[float]]] = {name: [] for name in contenders}
@@ -89,6 +96,15 @@ def _time_bursts(
                 seconds = begin.elapsed_time(end) / 1e3
             samples[name].append(seconds * 1e6 / burst)
     return {name: summarise(found) for name, found in samples.items()}
+
+
+@functools.cache
+def _steady_allocator() -> None:
+    """Keep freed memory up to 32 MiB a block. By itself glibc does so in some runs and not in others."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _rehearse(stages: Stages, device: torch.device) -> tuple[float, float]:

@@ -11,6 +11,8 @@ from fusewire.bench.results import Row, is_ours
 _LEAST_NOISE = 0.12
 # A median of 15 samples is uncertain by about a quarter of their interquartile range.
 _SPREAD_SHARE = 0.25
+# Peers that got faster do not make a steady time a regression.
+_LEAST_SLOWDOWN = 0.05
 SLOWER = "SLOWER"
 
 
@@ -22,10 +24,10 @@ def _times(entry: Row) -> dict[str, tuple[float, float]]:
 
 
 def _drift(old: Row, new: Row, stage: str) -> float:
-    """How much slower the peers and the floor ran, whose code did not change: the machine's share."""
+    """How the times of the peers and the floor changed, whose code did not change: the machine's share."""
     pairs = [(_times(old[name]), _times(new[name])) for name in old.keys() & new.keys() if not is_ours(name)]
     ratios = [after[stage][0] / before[stage][0] for before, after in pairs if stage in before and stage in after]
-    return max(statistics.median(ratios), 1.0) if ratios else 1.0
+    return statistics.median(ratios) if ratios else 1.0
 
 
 def _lines(case: str, old: Row, new: Row) -> Iterator[list[str]]:
@@ -41,6 +43,7 @@ def _lines(case: str, old: Row, new: Row) -> Iterator[list[str]]:
             if stage in after:
                 change, drift = after[stage][0] / before_us, _drift(old, new, stage)
                 noise = drift * (1 + _LEAST_NOISE + _SPREAD_SHARE * (before_spread + after[stage][1])) - 1
+                noise = max(noise, _LEAST_SLOWDOWN)
                 cells = figure(before_us), figure(after[stage][0]), f"{change - 1:+.1%}", f"{noise:.0%}"
                 yield [case, f"{name} {stage}", *cells, SLOWER * (change - 1 > noise)]
 
@@ -52,7 +55,7 @@ def compare(older: Sequence[Row], newer: Sequence[Row]) -> tuple[Table, int]:
         line for key in old if key in new for line in _lines(key[0], old[key]["contenders"], new[key]["contenders"])
     ]
     regressions = sum(bool(line[-1]) for line in lines)
-    notes = [f"Regressions: {regressions}. Noise counts both runs' spread, and how much slower the peers ran."]
+    notes = [f"Regressions: {regressions}. Noise counts both runs' spread, and how the peers' times changed."]
     for which, these, those in (("older", old, new), ("newer", new, old)):
         if only := [key[0] for key in these if key not in those]:
             notes.append(f"Only in the {which} file: {', '.join(only)}.")
