@@ -63,7 +63,7 @@ def documents() -> dict[Path, str]:
         sections += [f"## {machine['device']}\n", f"{versions}.\n"]
         found, drawn = tables.tables_of([row for row in rows if row not in learned]), {}
         if values := summary(rows):
-            title = f"Speed-up over the fastest peer on {machine['device']}, with the number of shapes"
+            title = f"Speed-up over the fastest peer measured on {machine['device']}, with the number of shapes"
             drawn["Speed-ups"] = plots.bars(title, values)
         if learned:
             table, drawn["Learning"] = learning(learned)
