@@ -7,9 +7,17 @@ import torch
 
 import fusewire as fw
 
-pytestmark = pytest.mark.gpu
+
+def test_our_descriptors_are_those_that_triton_would_build(triton_backend):
+    from fusewire.runtime.launch import TensorDescriptor, describe
+
+    matrix = torch.zeros(8, 64)[:, :32]
+    ours, theirs = vars(describe(matrix, 64, [8, 16])), vars(TensorDescriptor.from_tensor(matrix, [8, 16]))
+    assert ours.pop("base") is theirs.pop("base")
+    assert {name: list(value) if isinstance(value, tuple) else value for name, value in theirs.items()} == ours
 
 
+@pytest.mark.gpu
 def test_later_calls_skip_tritons_binding(triton_backend):
     x = torch.randn(8, 72, device="cuda")
     expected = fw.rms_norm(x, 72)
@@ -17,6 +25,7 @@ def test_later_calls_skip_tritons_binding(triton_backend):
         assert torch.equal(fw.rms_norm(x, 72), expected)
 
 
+@pytest.mark.gpu
 def test_a_launcher_with_other_arguments_falls_back(triton_backend):
     x = torch.randn(8, 88, device="cuda")
     expected = fw.rms_norm(x, 88)

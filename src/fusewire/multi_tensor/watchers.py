@@ -16,7 +16,10 @@ def watch_addresses(tensors: list[Tensor]) -> Callable[[], bool]:
     """Returns a function that says whether these very tensors still have their memory."""
     addresses, places = list(map(Tensor.data_ptr, tensors)), list(range(len(tensors)))
     native: Any = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)
-    if native is not None and _confirms(lambda: native(tensors, addresses, places)):
+    moved = [*addresses[:-1], addresses[-1] + 16]
+    if native is not None and _confirms(
+        lambda: native(tensors, addresses, places) and not native(tensors, moved, places)
+    ):
         return lambda: native(tensors, addresses, places)
     return lambda: list(map(Tensor.data_ptr, tensors)) == addresses
 
