@@ -65,7 +65,7 @@ def _our_specs(case: Case) -> dict[str, Spec]:
 
 
 def _contenders(case: Case, device: torch.device, against: Sequence[str]) -> dict[str, Callable[..., Any]]:
-    if "compile" in against or "torchao" in against:
+    if any(peer in peers.COMPILED_PEERS for peer in against):
         peers.forget_compilations()
     theirs = {peer: peers.implementation(peer, case, device) for peer in against}
     ours = {name: spec.fused for name, spec in _our_specs(case).items()}
@@ -178,7 +178,7 @@ def _warm(case: Case | ListCase, device: torch.device, against: Sequence[str]) -
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1
-    compiling = [peer for peer in against if peer in ("compile", "liger", "torchao")]
+    compiling = [peer for peer in against if peer in (*peers.COMPILED_PEERS, "liger")]
     for function in _contenders(case, device, compiling).values():
         with contextlib.suppress(Exception):  # `measure` meets the same failure, and reports it.
             accuracy.evaluate(function, *_build(case, device))

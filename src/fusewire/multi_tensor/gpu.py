@@ -69,12 +69,12 @@ def update_scale(found_inf: Tensor, scale: Tensor, good: Tensor, bad: Tensor, *r
     _launch(kernels.update_scale, 1)(scale.get_device(), 1, (found_inf, scale, good, bad), *rules)
 
 
-def _pack_slots(slots: Slots) -> tuple[bytes, bytes, bool]:
+def _pack_slots(slots: Slots) -> tuple[bytes, bool]:
     tensors = (slots.params, slots.exp_avgs, slots.exp_avg_sqs, slots.max_exp_avg_sqs, slots.steps)
     addresses = [[0 if tensor is None else tensor.data_ptr() for tensor in column] for column in tensors]
     rows = zip(*addresses, slots.groups, slots.places, slots.full_sizes, strict=True)
     amsgrad = any(tensor is not None for tensor in slots.max_exp_avg_sqs)
-    return tables.pack(number for row in rows for number in row), tables.pack(map(Tensor.numel, slots.params)), amsgrad
+    return tables.pack(number for row in rows for number in row), amsgrad
 
 
 def _pack_groups(groups: Groups) -> bytes:
@@ -94,10 +94,10 @@ def adamw(
 ) -> Tensor | None:
     if "packed" not in slots.cache:
         slots.cache["packed"] = _pack_slots(slots)
-    packed_slots, packed_sizes, amsgrad = slots.cache["packed"]
+    packed_slots, amsgrad = slots.cache["packed"]
     like = slots.params[0]
     device, index = like.device, like.get_device()
-    layout, slot_table = tables.layout(device, packed_sizes), tables.upload(device, packed_slots)
+    layout, slot_table = tables.layout_of(grads), tables.upload(device, packed_slots)
     group_table = tables.upload(device, _pack_groups(groups))
     common = (layout.table, slot_table, tables.pointers(grads), group_table, _typed(like), *guard[:3])
     scalars, clips = (layout.tensors, guard.max_norm or 0.0), guard.max_norm is not None

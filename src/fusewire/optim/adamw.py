@@ -114,17 +114,16 @@ class AdamW(torch.optim.Optimizer):
     def _step(self) -> None:
         groups, max_norm = list(map(validation.settings_of, self.param_groups)), self._checked_max_norm()
         params = list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
-        grads, places = list(map(_get_grad, params)), range(len(params))
+        grads = list(map(_get_grad, params))
+        places: Sequence[int] = range(len(params))
         if type(None) in set(map(type, grads)):
-            present: Sequence[int] = [place for place in places if grads[place] is not None]
-            params, grads = [params[place] for place in present], [grads[place] for place in present]
-        else:
-            present = places
+            places = [place for place in places if grads[place] is not None]
+            params, grads = [params[place] for place in places], [grads[place] for place in places]
         self._statistics = None
         if not params:
             return
         if self._binding is None or not self._binding.fits(self, params, grads):
-            self._binding = Binding(self, params, grads, present)
+            self._binding = Binding(self, params, grads, places)
         split = self._binding.gradients(grads)
 
         # Scalers hand these two over as attributes.
