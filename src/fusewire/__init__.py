@@ -1,10 +1,12 @@
 """Fused kernels that make PyTorch transformers train faster, in less memory."""
 
 from fusewire import amp, nn, optim
+from fusewire.blocks.linear_loss import linear_cross_entropy
 from fusewire.blocks.mlp import gelu_mlp, swiglu_mlp
 from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
 from fusewire.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusewire.ops.poly_norm import poly_norm
+from fusewire.ops.rope import rope
 from fusewire.ops.swiglu import swiglu
 from fusewire.patching import explain, patch, unpatch
 from fusewire.runtime.backends import backend
@@ -21,12 +23,14 @@ __all__ = [
     "gemm_fast_gelu",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "linear_gelu",
     "nn",
     "optim",
     "patch",
     "poly_norm",
     "rms_norm",
+    "rope",
     "swiglu",
     "swiglu_mlp",
     "unpatch",

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusewire as fw
@@ -91,29 +90,22 @@ def test_gradients_for_exactly_the_inputs_that_need_them(spec, backend):
         assert [key for key in results if key.startswith("d ")] == [f"d {wanted}"]
 
 
-class CountProducts(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op.name().split("::")[1] in ("mm", "addmm", "addmm_", "_scaled_mm")
-        return op(*args, **(kwargs or {}))
-
-
 @every_spec
 def test_frozen_parameters_cost_no_launch_and_no_product(spec, triton_backend):
     inputs = spec.build((24, 8, 64), torch.float16, triton_backend.device)
+    trained = {name for name in spec.parameters if not spec.inputs(SHAPE)[name].fixed}
     grads = grads_for(spec, inputs)
     counts = []
     for frozen in (False, True):
-        for name in spec.parameters:
+        for name in trained:
             inputs[name].requires_grad_(not frozen)
-        outputs = spec.fused(**inputs)
         triton_backend.launches.clear()
-        with CountProducts() as products:
-            torch.autograd.backward(outputs, grads)
-        counts.append((len(triton_backend.launches), products.count))
+        with torch.autograd.profiler.profile() as profile:
+            torch.autograd.backward(spec.fused(**inputs), grads)
+        products = sum(event.name[6:] in ("mm", "addmm", "addmm_", "_scaled_mm") for event in profile.function_events)
+        counts.append((len(triton_backend.launches), products))
     assert counts[0][1] - counts[1][1] == spec.products
-    assert sum(counts[1]) < sum(counts[0]) or not spec.parameters
+    assert sum(counts[1]) < sum(counts[0]) or not trained
 
 
 @every_spec
@@ -198,6 +190,6 @@ def test_torch_func_and_forward_mode(spec):
 def test_8_bits_refuse_what_they_cannot_differentiate(spec, backend):
     inputs = spec.build(SHAPE, torch.float32, backend.device)
     with pytest.raises(RuntimeError, match="neither double backward"):
-        torch.autograd.grad(spec.fused(**inputs).sum(), inputs["input"], create_graph=True)
+        torch.autograd.grad(as_tuple(spec.fused(**inputs))[0].sum(), inputs["input"], create_graph=True)
     with pytest.raises(RuntimeError, match=r"torch\.func"):
-        torch.func.grad(lambda x: spec.fused(**inputs | {"input": x}).sum())(inputs["input"])
+        torch.func.grad(lambda x: as_tuple(spec.fused(**inputs | {"input": x}))[0].sum())(inputs["input"])

@@ -31,7 +31,7 @@ def test_opcheck(spec, kernels):
     for (op, args), differentiable in zip(recorded.calls, (True, False), strict=True):
         leaves = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         for leaf in leaves if differentiable else ():
-            if isinstance(leaf, torch.Tensor):
+            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
                 leaf.requires_grad_()
         torch.library.opcheck(op, leaves)
 

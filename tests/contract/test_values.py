@@ -109,10 +109,14 @@ def test_same_bits_on_every_run(spec, backend):
 def test_non_finite_values_stay_in_their_row_and_reach_the_scaler(spec, value, backend):
     inputs = spec.build(SHAPE, torch.float16, backend.device)
     grads = grads_for(spec, inputs)
-    grads[0][1, 2, 3] = value
+    grads[0][(1, 2, 3)[: grads[0].ndim]] = value
     gradient = accuracy.evaluate(spec.fused, inputs, grads)[f"d {next(iter(inputs))}"]
     next(iter(inputs.values())).data[1, 2, 3] = value
     output = accuracy.evaluate(spec.fused, inputs, None)["output 0"]
+    if output.ndim == 0:  # A sum over all the rows.
+        assert not gradient.isfinite().any()
+        assert not output.isfinite()
+        return
     for found in (gradient, output):
         assert found.isfinite().flatten(1).all(1).tolist() == [True, False, True]
 

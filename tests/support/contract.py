@@ -79,4 +79,4 @@ LAYOUTS = {
 
 def laid_out(tensor, layout):
     """A leaf in this memory layout. Any gaps hold NaN, so that a stray read shows."""
-    return LAYOUTS[layout](tensor.detach()).requires_grad_(tensor.requires_grad)
+    return LAYOUTS[layout if tensor.ndim else "contiguous"](tensor.detach()).requires_grad_(tensor.requires_grad)

@@ -47,11 +47,12 @@ def truth(
             .requires_grad_(tensor.requires_grad)
             for name, tensor in inputs.items()
         }
-        pieces.append(evaluate(function, wide, None if grads is None else [grad[rows] for grad in grads]))
+        pieces.append(evaluate(function, wide, None if grads is None else [g[rows] if g.ndim else g for g in grads]))
     joined = {}
     for key in list(pieces[0]):
         parts = [piece.pop(key) for piece in pieces]
-        joined[key] = torch.stack(parts).sum(0) if key.removeprefix("d ") in parameters else torch.cat(parts)
+        is_sum = key.removeprefix("d ") in parameters or parts[0].ndim == 0
+        joined[key] = torch.stack(parts).sum(0) if is_sum else torch.cat(parts)
     return joined
 
 

@@ -74,7 +74,9 @@ def _contenders(case: Case, device: torch.device, against: Sequence[str]) -> dic
 
 def _build(case: Case, device: torch.device) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The inputs, and an incoming gradient for each output."""
-    inputs = {name: t.requires_grad_(case.backward) for name, t in build(case.inputs, case.dtype, device).items()}
+    inputs = build(case.inputs, case.dtype, device)
+    for name, given in case.inputs.items():
+        inputs[name].requires_grad_(case.backward and not given.fixed)
     generator = torch.Generator(device).manual_seed(1)
     with torch.no_grad():
         outputs = as_tuple(case.spec.eager(**inputs))
@@ -135,9 +137,9 @@ def _measure(case: Case, device: torch.device, against: Sequence[str]) -> dict[s
 
 
 def _stages(function: Callable[..., Any], inputs: Mapping[str, Tensor], grads: Sequence[Tensor]) -> timing.Stages:
-    leaves = list(inputs.values())
+    leaves = [tensor for tensor in inputs.values() if tensor.requires_grad]
     stages = (lambda _: function(**inputs)), (lambda outputs: torch.autograd.grad(outputs, leaves, grads))
-    return stages if leaves[0].requires_grad else stages[:1]
+    return stages if leaves else stages[:1]
 
 
 def _varying(

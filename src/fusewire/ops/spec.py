@@ -26,6 +26,8 @@ class Input:
     # Whether this is a weight stored as [inputs, outputs].
     transposed: bool = False
     uniform: bool = False
+    # Whether models hold this fixed, so that benchmarks ask for no gradient of it.
+    fixed: bool = False
     seed: int | None = None
     dtype: torch.dtype | None = None
 

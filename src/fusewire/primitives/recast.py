@@ -47,6 +47,7 @@ def recast(
     - "copy" changes no value.
     - "quantize" takes its limit from `DETAIL` maxima in `factor`, and writes it to `top`.
     - "dequantize" multiplies each row by its limit in `factor`, over the full scale `DETAIL`.
+    - "scale" multiplies by the one value in `factor`.
     - "balance" multiplies each row by about the root of `factor / top`, rounded up if `DETAIL`.
     """
     across: tl.constexpr = (OUT_WIDTH + BLOCK - 1) // BLOCK
@@ -64,6 +65,8 @@ def recast(
         value = quantized(value, limit, out_type)
     elif MODE == "dequantize":
         value *= (tl.load(factor_ptr + row, row < rows, other=0.0) * (1.0 / DETAIL))[:, None]
+    elif MODE == "scale":
+        value *= tl.load(factor_ptr)
     elif MODE == "balance":
         share = tl.div_rn(tl.load(factor_ptr + row, row < rows, other=0.0), tl.load(top_ptr))
         value *= _balance(share, DETAIL)[:, None]

@@ -58,7 +58,8 @@ class Operator:
         self._register_autograd()
         self._apply = self._direct_function()
 
-    def __call__(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
+    def __call__(self, tensors: Tensors, options: tuple[Any, ...], variant: Callable[[Any], Any] | None = None) -> Any:
+        """`variant` wraps the back end's module, for extras that only a direct kernel call gives."""
         compiling = _is_compiling()
         obstacle = None
         if not compiling and (_func_transforms_active() or forward_ad._current_level >= 0 or _jit_tracing()):
@@ -83,6 +84,8 @@ class Operator:
         if traced:
             return self.forward_op(backend, *tensors, *options)
         kernels = self._kernels.get(backend) or self.kernels(backend)
+        if variant is not None:
+            kernels = variant(kernels)
         if differentiable and torch.is_grad_enabled():
             return self._apply(kernels, options, *tensors)
         return kernels.forward(*tensors, *options)
@@ -157,6 +160,11 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is an ordinary tensor, or stands for one while `torch.compile` traces."""
     return type(tensor) in _PLAIN_TYPES or type(tensor).__name__ in _TRACING_TYPES
+
+
+def needs_formula() -> bool:
+    """Whether a transform is active that can follow only plain PyTorch operations."""
+    return not _is_compiling() and (_func_transforms_active() or forward_ad._current_level >= 0 or _jit_tracing())
 
 
 def needs_reference_backward(grads: Tensors) -> bool:

@@ -43,7 +43,7 @@ def forward(
             value, a = kit.linear_activation(kind, rows, w_a, bias_a, training)
             hidden, b = Operand(value, None), value if needs[4] else None
         else:
-            x: Any = Operand(rows, None) if format is None else kit.activate("identity", rows, None, format)
+            x: Any = layer.operand(kit, input, format)
             a, limit_a = layer.output(kit, x, w_a, bias_a, dtype)
             if w_b is not None:
                 b, limit_b = layer.output(kit, x, w_b, None, dtype)

@@ -82,6 +82,11 @@ def dequantize(matrix: Quantized, width: int, dtype: torch.dtype) -> Tensor:
     return _recast(values, width, out, False, "dequantize", FULL_SCALE[values.dtype], limits)
 
 
+def scaled(matrix: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous matrix times one factor, in `dtype`."""
+    return _recast(matrix, matrix.shape[1], torch.empty_like(matrix, dtype=dtype), False, "scale", 0, factor)
+
+
 def balanced_transpose(values: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
     """One operand of `outer_product`."""
     rows, width = values.shape

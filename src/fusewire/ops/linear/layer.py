@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewire.ops.linear import sharing
 from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
+from fusewire.runtime.tensors import as_rows
+
+
+def operand(kit: Toolkit, input: Tensor, format: torch.dtype | None) -> Operand:
+    """A layer's input as rows. Its 8-bit form may come from a sibling layer, or from the norm that made it."""
+    if format is None:
+        return Operand(as_rows(input), None)
+    return sharing.once("quantize", input, format, lambda: kit.activate("identity", as_rows(input), None, format))
 
 
 def quantize_weight(
@@ -19,13 +28,15 @@ def quantize_weight(
 
 
 def output(
-    kit: Toolkit, x: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    kit: Toolkit, x: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, addend: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """`x @ weight.T + bias` for an `Operand`, and the weight's limit if it was quantised."""
-    if x.quantized is None:
+    """`x @ weight.T + bias + addend` for an `Operand`, and the weight's limit if it was quantised."""
+    if x.quantized is not None:
+        weight8 = kit.quantize_tensor(weight, x.quantized.values.dtype)
+        return kit.product(x.quantized, weight8, dtype, bias, addend), weight8.limits
+    if addend is None:
         return F.linear(x.wide, weight, bias), None
-    weight8 = kit.quantize_tensor(weight, x.quantized.values.dtype)
-    return kit.product(x.quantized, weight8, dtype, bias), weight8.limits
+    return (addend if bias is None else addend.add_(bias)).addmm_(x.wide, weight.T), None
 
 
 def input_gradient(

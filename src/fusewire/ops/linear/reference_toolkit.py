@@ -11,10 +11,20 @@ from fusewire.runtime.tensors import padded, widened
 # float32 sums this many products of int8 values exactly, even in TF32.
 _EXACT_TERMS = 1024
 APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
+_QUICK = 1.702
 
 
 def apply(kind: str, a: Tensor) -> Tensor:
-    return a if kind == "identity" else F.silu(a) if kind == "silu" else F.gelu(a, approximate=APPROXIMATE[kind])
+    if kind in APPROXIMATE:
+        return F.gelu(a, approximate=APPROXIMATE[kind])
+    return a if kind == "identity" else F.silu(a) if kind == "silu" else a * torch.sigmoid(_QUICK * a)
+
+
+def _through(kind: str, grad: Tensor, a: Tensor) -> Tensor:
+    """`grad` times the activation's slope at `a`."""
+    if kind in APPROXIMATE:
+        return torch.ops.aten.gelu_backward(grad, a, approximate=APPROXIMATE[kind])
+    return grad * a if kind == "slope" else torch.ops.aten.silu_backward(grad, a if kind == "silu" else _QUICK * a)
 
 
 def _limit_of(magnitudes: Tensor, format: torch.dtype) -> Tensor:
@@ -62,13 +72,9 @@ def activate_backward(
     first, second = grad, Operand(None, None)
     if a is not None:
         g, x = grad.to(sum_dtype), a.to(sum_dtype)
-        if kind == "slope":
-            first = (g * x).to(dtype)
-        elif b is None:
-            first = torch.ops.aten.gelu_backward(g, x, approximate=APPROXIMATE[kind]).to(dtype)
-        else:
-            first = torch.ops.aten.silu_backward(g * b, x).to(dtype)
-            second = _operand((g * F.silu(x)).to(dtype), format, wide)
+        first = _through(kind, g if b is None else g * b, x).to(dtype)
+        if b is not None:
+            second = _operand((g * apply(kind, x)).to(dtype), format, wide)
     return Gradients(
         _operand(first, format, wide),
         second,
@@ -123,8 +129,7 @@ def linear_activation(
     kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     a = F.linear(x, weight, bias)
-    slope = torch.ops.aten.gelu_backward(torch.ones_like(a), a, approximate=APPROXIMATE[kind]) if training else None
-    return apply(kind, a), slope
+    return apply(kind, a), _through(kind, torch.ones_like(a), a) if training else None
 
 
 def slope_product(

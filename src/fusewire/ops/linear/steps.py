@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusewire.ops.linear import layer, sharing
+from fusewire.ops.linear import layer
 from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.operator import Tensors
@@ -32,9 +32,7 @@ def forward(
         if format is None:
             y, slope = kit.linear_activation(kind, rows, weight, bias, training)
             return with_leading(y, x), slope, None, None, None
-        x8: Any = sharing.once(
-            "quantize", x, (kit, format), lambda: kit.activate("identity", rows, None, format).quantized
-        )
+        x8: Any = layer.operand(kit, x, format).quantized
         if weight8 is not None and weight_limits is not None:
             quantized, limit = Quantized(weight8, weight_limits), None
         else:

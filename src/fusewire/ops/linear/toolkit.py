@@ -38,7 +38,10 @@ class Gradients(NamedTuple):
 
 
 class Toolkit(Protocol):
-    """All tensors are matrices. A `kind` is "identity", "gelu", "gelu_tanh" or "silu"; a `format` an 8-bit dtype."""
+    """All tensors are matrices, and a `format` is an 8-bit dtype.
+
+    A `kind` is "identity", "gelu", "gelu_tanh", "quick_gelu" or "silu".
+    """
 
     def activate(self, kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None) -> Operand:
         """`act(a) · b`: quantised by row if there is a format, else as it is."""

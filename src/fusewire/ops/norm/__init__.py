@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewire.ops.norm.autograd import NORM
+from fusewire.ops.norm.feeding import Feeding
 from fusewire.runtime import checks
 from fusewire.runtime.autocast import float32_devices, in_float32
 from fusewire.runtime.dropout import draw_seed
@@ -117,6 +118,7 @@ def normalize(
     dropout_p: float = 0.0,
     stats: bool = False,
     dtype: torch.dtype | None = None,
+    feeding: Feeding | None = None,
 ) -> Any:
     """Check the arguments and return `(y, sum, mean, std)`. `dtype` is `y`'s, and torch's own by default."""
     checks.floating("input", input)
@@ -153,7 +155,7 @@ def normalize(
     seed = draw_seed(input.device) if dropout_p else None
     stats_rows = math.prod(sizes[:start] + sizes[end:]) if stats else None
     options = (math.prod(shape), inner, center, eps, weight_offset, dropout_p, dtype, stats_rows)
-    results = NORM((input, residual, weight, bias, seed), options)
+    results = NORM((input, residual, weight, bias, seed), options, feeding)
     if moved is None and not stats:
         return results
     y, total, mean, std = results

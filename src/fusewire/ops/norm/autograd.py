@@ -21,7 +21,7 @@ def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results:
         ctx.dtypes = x.dtype, None
         ctx.save_for_backward(x, weight, bias, seed)
     else:
-        ctx.dtypes = x.dtype, residual.dtype
+        ctx.dtypes = x.dtype, None if residual is None else residual.dtype
         ctx.save_for_backward(total, weight, bias, seed)
         ctx.set_materialize_grads(False)
     if mean is not None:

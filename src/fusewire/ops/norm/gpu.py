@@ -17,6 +17,8 @@ from fusewire.runtime.operator import Tensors
 from fusewire.runtime.tensors import dense, zero_all
 
 _NO_DROPOUT = threshold_and_scale(0.0)
+# Wider rows would not stay in the registers until their limit is known.
+_WIDEST_QUANTIZED = 8192
 
 
 def _inner_multiple(inner: int) -> int:
@@ -36,15 +38,26 @@ def _backward_plan(device: int, width: int, inner_multiple: int, item: int, cent
     return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center)
 
 
+def can_quantize(width: int, inner: int) -> bool:
+    return inner == 1 and width % 16 == 0 and 0 < width <= _WIDEST_QUANTIZED
+
+
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, seed: Tensor | None, *options: Any
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    *options: Any,
+    quantized: Tensors = (None, None),
 ) -> Tensors:
+    """`quantized` takes the result's 8-bit rows and their limits."""
     outputs = allocate(x, residual, weight, bias, seed, *options)
     width, inner, center, eps, weight_offset, dropout_p, _, _ = options
     count = x.numel()
     if count:
         launch = _forward_plan(x.get_device(), width, _inner_multiple(inner), x.element_size(), center)
-        tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs)
+        tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs, *quantized)
         dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
         launch(tensors, count // width, inner, eps, weight_offset, *dropout)
     else:

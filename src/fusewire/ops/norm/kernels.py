@@ -11,6 +11,7 @@ import triton.language as tl
 from fusewire.primitives import rows as R
 from fusewire.primitives.dropout import drop
 from fusewire.primitives.fold import release_fold, store_partial
+from fusewire.primitives.quantize import limit_of, magnitude, quantized
 from fusewire.runtime.launch import kernel
 
 
@@ -62,6 +63,8 @@ def forward(
     sum_ptr,
     mean_ptr,
     std_ptr,
+    y8_ptr,
+    limit_ptr,
     sums_ptr,
     rows: tl.int64,
     inner: tl.int64,
@@ -73,6 +76,7 @@ def forward(
     COLLECT: tl.constexpr,
     CENTER: tl.constexpr,
 ):
+    """`y8` takes `y` quantised by row, for rows of one segment whose width needs no padding."""
     index, _, first_column = R.place(T)
     tile = R.locate(index, rows, inner, T)
     R.prefetch(x_ptr, index + T.lead, rows, T)
@@ -111,6 +115,8 @@ def forward(
         if mean_ptr is not None:
             tl.store(mean_ptr + tile[0], pivot + means[1], R.leading(tile[2], first_column))
             tl.store(std_ptr + tile[0], tl.sqrt_rn(variance), R.leading(tile[2], first_column))
+        results = ()
+        largest = tl.zeros((T.rows, T.block), tl.int32)
         for chunk in tl.static_range(T.chunks):
             column = R.columns(first_column, chunk, T)
             d = _deviation(blocks[chunk], pivot, column, T, CENTER)
@@ -122,6 +128,16 @@ def forward(
             if bias_ptr is not None:
                 y += R.parameter(bias_ptr, biases, first_column, chunk, T)
             R.store(y_ptr, y, tile, column, T)
+            if y8_ptr is not None:
+                y = tl.where(R.inside(column, T), y.to(y_ptr.dtype.element_ty).to(tl.float32), 0.0)
+                results = results + (y,)
+                largest = tl.maximum(largest, magnitude(y))
+        if y8_ptr is not None:
+            limit = limit_of(tl.max(largest, 1)[:, None], y8_ptr.dtype.element_ty)
+            tl.store(limit_ptr + tile[0], limit, tile[2])
+            for chunk in tl.static_range(T.chunks):
+                y8 = quantized(results[chunk], limit, y8_ptr.dtype.element_ty)
+                R.store(y8_ptr, y8, tile, R.columns(first_column, chunk, T), T)
 
 
 @kernel

@@ -1,0 +1,45 @@
+"""The linear loss on Triton, around torch's matrix products."""
+
+import functools
+
+import torch
+import triton
+from torch import Tensor
+
+from fusewire.blocks.linear_loss import kernels, steps
+from fusewire.ops.linear.gpu_formats import scaled
+from fusewire.runtime import devices
+from fusewire.runtime.launch import Launch
+
+_LANES_PER_THREAD, _MOST_THREADS = 2, 1024
+
+
+@functools.cache
+def _plan(device: int, classes: int, stride: int, smooth: bool, capped: bool) -> Launch:
+    threads = min(max(triton.next_power_of_2(stride) // (32 * _LANES_PER_THREAD), 64), _MOST_THREADS)
+    warps = threads // devices.gpu(device).warp_size
+    return Launch(kernels.softmax, classes, stride, threads * _LANES_PER_THREAD, smooth, capped, num_warps=warps)
+
+
+def softmax(
+    logits: Tensor,
+    classes: int,
+    target: Tensor,
+    class_weight: Tensor | None,
+    gain: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float | None,
+) -> Tensor:
+    device, (rows, stride) = logits.get_device(), logits.shape
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    launch = _plan(device, classes, stride, smoothing > 0, softcap is not None)
+    gain_stride = int(gain is not None and len(gain) > 1)
+    tensors = (logits, target, class_weight, gain, losses)
+    launch(device, rows, tensors, gain_stride, ignore_index, smoothing, softcap or 1.0)
+    return losses
+
+
+_PASSES = steps.Passes(softmax, scaled)
+forward = functools.partial(steps.forward, _PASSES)
+backward = functools.partial(steps.backward, _PASSES)

@@ -1,0 +1,46 @@
+"""What a norm inside a block can do for its neighbours, in the passes that it makes anyway."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewire.ops.linear import sharing
+from fusewire.ops.linear.toolkit import Operand, Quantized
+from fusewire.runtime.operator import Tensors
+
+
+class Feeding:
+    """A variant of the norm's kernels, for one call.
+
+    A `fork` returns the input again in place of the residual sum. A residual add that reads this alias sends
+    its gradient through the norm's backward, which spares autograd a pass to add the two. With a `format`,
+    forward also writes the 8-bit copy that the next layers read.
+    """
+
+    def __init__(self, fork: bool, format: torch.dtype | None) -> None:
+        self._fork = fork
+        self._format = format
+        self._quantized: Quantized | None = None
+
+    def __call__(self, kernels: Any) -> "Feeding":
+        self._kernels, self.backward = kernels, kernels.backward
+        return self
+
+    def forward(self, x: Tensor, *arguments: Any) -> Tensors:
+        width, inner = arguments[4:6]
+        can_quantize = getattr(self._kernels, "can_quantize", None)
+        if self._format is None or can_quantize is None or not can_quantize(width, inner) or x.shape[-1] != width:
+            y, total, mean, std = self._kernels.forward(x, *arguments)
+        else:
+            rows = x.numel() // width
+            values, limits = x.new_empty((rows, width), dtype=self._format), x.new_empty(rows, dtype=torch.float32)
+            self._quantized = Quantized(values, limits)
+            y, total, mean, std = self._kernels.forward(x, *arguments, quantized=self._quantized)
+        return y, x if self._fork else total, mean, std
+
+    def hand_over(self, y: Tensor) -> None:
+        """Offer the 8-bit copy to `y`'s readers. Autograd keeps this object, which must not keep the copy."""
+        quantized, self._quantized = self._quantized, None
+        if quantized is not None:
+            sharing.once("quantize", y, self._format, lambda: Operand(None, quantized))
