@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+CPP := $(shell find src -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test lint docs
 
@@ -25,10 +26,10 @@ $(VENV)/.torch:
 	$(BIN)/python tools/install_torch.py
 	touch $@
 
-$(VENV)/.demo: $(VENV)/.torch pyproject.toml
+$(VENV)/.demo: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 	$(PIP) --editable '.[transformers]'
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.demo

@@ -46,7 +46,7 @@ def _seed():
 
 
 def _forced(name):
-    with fw.backend(name), backends.Backend(name) as backend:
+    with backends.Backend(name) as backend, fw.backend(backend.name):
         yield backend
 
 
@@ -59,6 +59,12 @@ def backend(request):
 @pytest.fixture(params=[name for name in backends.AVAILABLE if name != "reference"])
 def kernels(request):
     """Each back end that has kernels, forced."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=backends.NATIVE)
+def cpu_backend(request):
+    """The cpu back end, forced, with each instruction set that this processor has."""
     yield from _forced(request.param)
 
 

@@ -56,7 +56,7 @@ def test_any_mix_of_gradients_is_zeroed_in_two_launches(backend):
     fw.amp.update_loss_scaling([*grads, neighbours[1]], torch.ones(1, device=backend.device), *state(backend.device))
     assert not any(grad.any() for grad in grads[:-1])
     assert neighbours.sum(1).tolist() == [9000, 0, 9000]
-    assert len(backend.launches) == (2 if backend.name == "triton" else 0)
+    assert len(backend.launches) == (0 if backend.name == "reference" else 2)
 
 
 @pytest.mark.parametrize("value", [None, torch.nan, -torch.inf, 3e38])

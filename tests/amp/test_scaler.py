@@ -31,7 +31,7 @@ def train(scaler, optimizer, params, steps, unscale=False, clip=None, first=0):
 
 def test_500_steps_with_overflows_follow_torch(backend):
     ours, theirs = parameters(backend.device, shapes=SMALL), parameters(backend.device, shapes=SMALL)
-    with backend.proves_kernels_ran(5 * 500):
+    with backend.proves_kernels_ran(5 * 500, on_cpu=2 * 500 + 400):
         found = train(
             fw.amp.GradScaler(backend.device, growth_interval=5), fw.optim.AdamW(ours, max_grad_norm=1.0), ours, 500
         )

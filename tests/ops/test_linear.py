@@ -91,13 +91,14 @@ def test_error_against_float64(precision, backend):
 def test_all_zero_rows_give_zeros(spec, backend):
     inputs = {name: t for name, t in spec.build((6, 40), torch.float16, backend.device).items() if t.ndim == 2}
     grads = grads_for(spec, inputs)
-    inputs["input"].data[1] = grads[0][2] = 0
+    inputs["input"].data[1] = 0
+    for grad in grads:
+        grad[2] = 0
     found = assert_within_tolerance(spec, inputs, backend, grads)
     assert not found["output 0"][1].any()
     assert not found["d input"][2].any()
-    assert not any(
-        value.any() for key, value in accuracy.evaluate(spec.fused, inputs, [grads[0] * 0]).items() if key[0] == "d"
-    )
+    found = accuracy.evaluate(spec.fused, inputs, [grad * 0 for grad in grads])
+    assert not any(value.any() for key, value in found.items() if key[0] == "d")
 
 
 @every_quantized_spec
@@ -105,7 +106,8 @@ def test_all_zero_rows_give_zeros(spec, backend):
 def test_an_overflow_reaches_every_weights_gradient(spec, value, backend):
     inputs = spec.build((6, 40), torch.float16, backend.device)
     grads = grads_for(spec, inputs)
-    grads[0][5, -1] = value
+    for grad in grads:
+        grad[5, -1] = value
     found = accuracy.evaluate(spec.fused, inputs, grads)
     assert not any(found[f"d {name}"].isfinite().all() for name in inputs)
 

@@ -31,7 +31,7 @@ def assert_close(found, expected):
 def test_the_update_is_torchs(settings, backend):
     ours, theirs = parameters(backend.device), parameters(backend.device)
     optimizers = fw.optim.AdamW(ours, 0.01, **settings), torch.optim.AdamW(theirs, 0.01, **settings)
-    with backend.proves_kernels_ran(8):
+    with backend.proves_kernels_ran(8, on_cpu=4):
         for optimizer, params in zip(optimizers, (ours, theirs), strict=True):
             run(optimizer, params, 4)
     assert_close(ours, theirs)

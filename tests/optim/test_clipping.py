@@ -16,7 +16,7 @@ def clipped(function, device, *arguments, spoil=None):
 @pytest.mark.parametrize("max_norm", [0.0, torch.tensor(1.0), 1e6, torch.inf])
 @pytest.mark.parametrize("spoil", [None, torch.nan, torch.inf, 3e38])
 def test_as_torch(max_norm, spoil, backend):
-    with backend.proves_kernels_ran(3):
+    with backend.proves_kernels_ran(3, on_cpu=1):
         found = clipped(fw.optim.clip_grad_norm_, backend.device, max_norm, spoil=spoil)
     expected = clipped(torch.nn.utils.clip_grad_norm_, backend.device, max_norm, spoil=spoil)
     torch.testing.assert_close(found, expected, equal_nan=True)

@@ -7,15 +7,30 @@ from unittest import mock
 import pytest
 import torch
 
+from fusewire.runtime import native
 from fusewire.runtime.backends import INTERPRETING
 
-AVAILABLE = ["reference", *(["triton"] if importlib.util.find_spec("triton") else [])]
+# The cpu back end goes by the name of each instruction set that it can use here.
+NATIVE = [] if native.problem else native.allowed()
+AVAILABLE = ["reference", *(["triton"] if importlib.util.find_spec("triton") else []), *NATIVE]
+_QUESTIONS = ("has_vnni", "prefer_huge_pages")
+
+
+class _CountedKernels:
+    def __init__(self, module, launches):
+        self._module, self._launches = module, launches
+
+    def __getattr__(self, name):
+        if name not in _QUESTIONS:
+            self._launches.append(name)
+        return getattr(self._module, name)
 
 
 class Backend(contextlib.ExitStack):
     def __init__(self, name):
         super().__init__()
-        self.name = name
+        self.name = "cpu" if name in NATIVE else name
+        self.instruction_set = name if name in NATIVE else None
         self.interpreted = name == "triton" and INTERPRETING
         self.device = "cuda" if name == "triton" and not INTERPRETING else "cpu"
         self.launches = []
@@ -31,6 +46,9 @@ class Backend(contextlib.ExitStack):
                 start(launch, *arguments)
 
             self.enter_context(mock.patch.object(Launch, "__call__", counted))
+        elif self.name == "cpu":
+            kernels = _CountedKernels(native.load(self.instruction_set), self.launches)
+            self.enter_context(mock.patch.object(native, "kernels", kernels))
         return self
 
     def require(self, dtype):
@@ -38,7 +56,9 @@ class Backend(contextlib.ExitStack):
             pytest.skip("Triton's interpreter rounds bfloat16 wrongly")
 
     @contextlib.contextmanager
-    def proves_kernels_ran(self, at_least=1):
+    def proves_kernels_ran(self, at_least=1, on_cpu=None):
+        """`on_cpu` is the count for the cpu back end, where one call can do the work of several launches."""
+        at_least = on_cpu if on_cpu is not None and self.name == "cpu" else at_least
         before = len(self.launches)
         yield
         if self.name != "reference":

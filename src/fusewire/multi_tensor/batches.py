@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewire.multi_tensor import reference
+from fusewire.multi_tensor import cpu, reference
 from fusewire.runtime import backends, checks
 from fusewire.runtime.operator import is_plain
 
@@ -56,7 +56,9 @@ def kernels_for(tensor: Tensor, dense: bool = True) -> Any:
     elif not dense:
         obstacle = "a tensor has gaps in memory"
     backend = backends.choose(tensor, obstacle)
-    return reference if backend == "reference" else importlib.import_module("fusewire.multi_tensor.gpu")
+    if backend == "reference":
+        return reference
+    return cpu if backend == "cpu" else importlib.import_module("fusewire.multi_tensor.gpu")
 
 
 def _sharding(name: str, tensor: Any) -> Sharding | None:

@@ -39,12 +39,12 @@ def measure(tensors: Sequence[Tensor], factor: Tensor | None, divide: bool, writ
     return torch.stack([_precise(torch.stack(squares)).sum().float(), torch.stack(faults).any().float()])
 
 
-def _clip_factor(statistics: Tensor, max_norm: float) -> Tensor:
+def clip_factor(statistics: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (statistics[0].sqrt() + CLIP_EPS)).clamp(max=1.0)
 
 
 def clip(tensors: Sequence[Tensor], statistics: Tensor, max_norm: float) -> None:
-    factor = _clip_factor(statistics, max_norm)
+    factor = clip_factor(statistics, max_norm)
     for tensor in tensors:
         tensor.copy_(tensor.to(widened(tensor)) * factor)
 
@@ -78,7 +78,7 @@ def update_scale(
     bad.copy_(torch.where(shrinks, 0, now_bad))
 
 
-def _verdict(guard: Guard, device: torch.device) -> tuple[Tensor, Tensor]:
+def verdict(guard: Guard, device: torch.device) -> tuple[Tensor, Tensor]:
     """Whether to skip, and the gradients' factor."""
     skip, factor = torch.zeros((), dtype=torch.bool, device=device), torch.ones((), dtype=torch.float32, device=device)
     if guard.scale is not None:
@@ -89,7 +89,7 @@ def _verdict(guard: Guard, device: torch.device) -> tuple[Tensor, Tensor]:
         skip = skip | (guard.statistics[1] != 0)
         if guard.max_norm is not None:
             skip = skip | guard.statistics[0].isinf()
-            factor = factor * _clip_factor(guard.statistics, guard.max_norm)
+            factor = factor * clip_factor(guard.statistics, guard.max_norm)
     return skip, factor
 
 
@@ -114,7 +114,7 @@ def adamw(
     sum_over_ranks: Callable[[Tensor], Tensor] | None,
 ) -> Tensor | None:
     """One step. Returns the gradients' statistics if the guard has none."""
-    skip, factor = _verdict(guard, grads[0].device)
+    skip, factor = verdict(guard, grads[0].device)
 
     def prepared(i: int) -> tuple[Settings, Tensor, Tensor]:
         settings = groups[slots.groups[i]]

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from fusewire.runtime import native
+
 NAMES = ("triton", "cpu", "reference")
 KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
@@ -42,6 +44,7 @@ def forced() -> str | None:
     """The back end that `backend` or FUSEWIRE_BACKEND forces, if any."""
     if _forced is not None and _forced not in NAMES:
         raise ValueError(f"FUSEWIRE_BACKEND must be one of {NAMES}, got {_forced!r}")
+    native.check_cap()
     return _forced
 
 
@@ -53,14 +56,23 @@ def why_not(name: str, device_type: str) -> str | None:
         if device_type != "cuda" and not (INTERPRETING and device_type == "cpu"):
             return f"it needs GPU tensors, got {device_type} (TRITON_INTERPRET=1 lets it take CPU tensors, slowly)"
     elif name == "cpu":
-        return "this release has no native CPU kernels"
+        return native.problem if device_type == "cpu" else f"it needs CPU tensors, got {device_type}"
     return None
 
 
 def choose(tensor: torch.Tensor, obstacle: str | None = None) -> str:
     """The back end for a call on `tensor`'s device. `obstacle` says why no kernel can take this call."""
     if _forced is None:
-        return "triton" if obstacle is None and tensor.is_cuda and _HAS_TRITON else "reference"
+        if obstacle is not None:
+            return "reference"
+        if not tensor.is_cpu:
+            return "triton" if tensor.is_cuda and _HAS_TRITON else "reference"
+        if native.problem is None:
+            return "cpu"
+        native.check_cap()
+        if not torch.compiler.is_compiling():
+            native.warn_once()
+        return "reference"
     if forced() != "reference":
         reason = why_not(_forced, tensor.device.type) or obstacle
         if reason is not None:
@@ -74,4 +86,6 @@ def describe(device_type: str) -> str:
         return f"the {_forced} back end (forced)"
     name = "triton" if device_type == "cuda" else "cpu"
     reason = why_not(name, device_type)
-    return f"the {name} back end" if reason is None else f"the reference, in plain PyTorch: {reason}"
+    if reason is not None:
+        return f"the reference, in plain PyTorch: {reason}"
+    return f"the cpu back end ({native.instruction_set})" if name == "cpu" else f"the {name} back end"

@@ -1,5 +1,32 @@
-"""The linear loss on the CPU."""
+"""The linear loss on the C++ kernels, around torch's matrix products."""
 
-from fusewire.blocks.linear_loss.reference import backward, forward
+import functools
 
-__all__ = ["backward", "forward"]
+import torch
+from torch import Tensor
+
+from fusewire.blocks.linear_loss import steps
+from fusewire.ops.linear.cpu_formats import scaled
+from fusewire.runtime import native
+
+
+def softmax(
+    logits: Tensor,
+    classes: int,
+    target: Tensor,
+    class_weight: Tensor | None,
+    gain: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float | None,
+) -> Tensor:
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    native.kernels.softmax_loss(
+        logits, classes, target.long(), class_weight, gain, losses, ignore_index, smoothing, softcap or 0.0
+    )
+    return losses
+
+
+_PASSES = steps.Passes(softmax, scaled)
+forward = functools.partial(steps.forward, _PASSES)
+backward = functools.partial(steps.backward, _PASSES)

@@ -1,5 +1,9 @@
 """The projections on the CPU."""
 
-from fusewire.blocks.projections.reference import backward, forward
+import functools
 
-__all__ = ["backward", "forward"]
+from fusewire.blocks.projections import steps
+from fusewire.ops.linear import cpu_toolkit
+
+forward = functools.partial(steps.forward, cpu_toolkit)
+backward = functools.partial(steps.backward, cpu_toolkit)
