@@ -4,7 +4,7 @@ import torch
 from fusewire.bench import accuracy
 from tests.support.contract import SPECS, assert_same_bits, assert_within_tolerance, grads_for, laid_out
 
-MLPS = {name: spec for name, spec in SPECS.items() if spec.products > 1}
+MLPS = {name: spec for name, spec in SPECS.items() if "_mlp" in name}
 every_mlp = pytest.mark.parametrize("spec", MLPS.values(), ids=MLPS)
 
 

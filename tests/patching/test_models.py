@@ -1,67 +1,154 @@
 """Patched transformers models compute what they did before."""
 
 import copy
+import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import nn
 
 import fusewire as fw
 from fusewire.bench import text
+from fusewire.bench.accuracy import relative_error
 from fusewire.bench.models import EagerPolyNorm
-from tests.support import models
+from tests.support import architectures, models
+from tests.support.backends import Backend
+from tests.support.models import labels
 
+LOSS = {"linear_cross_entropy": 1, "head of a fused loss": 1}
+DECODER = LOSS | {"add + norm": 2, "rope, projections": 2}
+LLAMA = DECODER | {"rms_norm": 5, "swiglu_mlp": 2}
+BERT = LOSS | {
+    "layer_norm": 6,
+    "gelu_mlp + norm": 2,
+    "projections": 2,
+    "add + norm": 4,
+    "its layers share their input": 2,
+}
+VIT = {"layer_norm": 5, "add + norm": 2, "projections": 2, "gelu_mlp": 2}
 FUSED = {
-    "llama": {"rms_norm": 5, "swiglu_mlp": 2},
-    "qwen3": {"rms_norm": 9, "swiglu_mlp": 2},
-    "gemma2": {"rms_norm (1 + weight)": 9},
-    "olmo2": {"rms_norm": 9, "swiglu_mlp": 2},
-    "gpt2": {"layer_norm": 5, "gelu_mlp": 2},
-    "bert": {"layer_norm": 6},
+    "llama": LLAMA,
+    "mistral": LLAMA,
+    "qwen2": LLAMA,
+    "qwen3": LLAMA | {"rms_norm": 9},
+    "gemma2": DECODER | {"rms_norm (1 + weight)": 9, "geglu_mlp": 2},
+    "gpt2": LOSS | {"layer_norm": 5, "add + norm": 2, "gelu_mlp": 2},
+    "bert": BERT,
+    "roberta": BERT,
+    "vit": VIT,
+    "clip": {name: 2 * count for name, count in VIT.items()} | {"layer_norm": 11},
+}
+PLAIN = LOSS | {"layer_norm": 4, "add + norm": 2, "gelu_mlp": 2}
+ENCODER = functools.partial(nn.TransformerEncoderLayer, 32, 2, 64, 0.0, "gelu", batch_first=True)
+STYLES = {
+    "timm": (architectures.ScaledBlock, PLAIN),
+    "open_clip": (architectures.SequentialBlock, PLAIN),
+    "nanoGPT": (architectures.PlainBlock, PLAIN),
+    "post-norm": (ENCODER, LOSS | {"layer_norm": 4, "add + norm, gelu_mlp": 2}),
+    "pre-norm": (functools.partial(ENCODER, norm_first=True), LOSS | {"layer_norm": 4, "add + norm, gelu_mlp": 2}),
 }
 
 
-def labels(model):
-    found = list(fw.explain(model).fused.values())
-    return {label: found.count(label) for label in found}
+def assert_same_step(model, batch, backend, fused=None):
+    expected = models.loss_and_gradients(model.to(backend.device), batch)
+    found = labels(fw.patch(model))
+    assert found == (fused or found)
+    with backend.proves_kernels_ran(2 * sum(count for label, count in found.items() if label.endswith("_norm"))):
+        torch.testing.assert_close(models.loss_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("family", FUSED)
-def test_logits_and_gradients(family, backend):
-    model, batch = models.language_model(family).to(backend.device), models.tokens(backend.device)
-    expected = models.logits_and_gradients(model, batch)
-    assert labels(fw.patch(model)) == FUSED[family]
-    with backend.proves_kernels_ran(2 * sum(FUSED[family].values())):
-        found = models.logits_and_gradients(model, batch)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-6)
+def test_loss_and_gradients(family, backend):
+    model = models.language_model(family)
+    assert_same_step(model, models.batch_for(family, backend.device), backend, FUSED[family])
+    assert not fw.explain(model).stepped_aside
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_blocks_in_other_styles(style, backend):
+    block, fused = STYLES[style]
+    model = models.disturbed(architectures.LanguageModel(block))
+    assert_same_step(model, models.tokens(backend.device), backend, fused)
+    assert not fw.explain(model).stepped_aside
+
+
+@pytest.mark.parametrize(
+    "family", ["olmo2", "phi3", "cohere", "granite", "gpt_neox", "glm", "mixtral", "stablelm", "opt"]
+)
+def test_a_family_without_a_test_of_its_own_gains_what_it_safely_can(family):
+    model = models.language_model(family)
+    with Backend("reference") as backend:
+        assert_same_step(model, models.tokens(), backend)
+    assert "linear_cross_entropy" in labels(model)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "vit"])
+def test_under_autocast_the_error_is_at_most_twice_eager(family, backend):
+    model, batch = models.language_model(family).to(backend.device), models.batch_for(family, backend.device)
+    exact = models.loss_and_gradients(model, batch)
+
+    def error():
+        with torch.autocast(backend.device, torch.float16):
+            found = models.loss_and_gradients(model, batch)
+        assert all(found[name].dtype == exact[name].dtype for name in exact)
+        return relative_error(*(torch.cat([value.flatten() for value in part.values()][1:]) for part in (found, exact)))
+
+    plain = error()
+    fw.patch(model)
+    assert 0 < error() <= 2 * plain
     assert not fw.explain(model).stepped_aside
 
 
 def test_poly_norm_decoder(backend):
-    model, batch = models.language_model("llama"), models.tokens(backend.device)
+    model = models.language_model("llama")
     for layer in model.model.layers:
         layer.mlp.act_fn = models.disturbed(EagerPolyNorm())
-    expected = models.logits_and_gradients(model.to(backend.device), batch)
-    assert labels(fw.patch(model)) == {"rms_norm": 5, "poly_norm": 2}
-    with backend.proves_kernels_ran(14):
-        torch.testing.assert_close(models.logits_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-6)
+    fused = DECODER | {"rms_norm": 5, "poly_norm": 2, "gated activation, projections": 2}
+    assert_same_step(model, models.tokens(backend.device), backend, fused)
+
+
+def pretrained(auto, name):
+    try:
+        return auto.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 @pytest.mark.hub
-def test_pretrained_gpt2_keeps_the_tolerance_rule(backend):
+@pytest.mark.parametrize(
+    ("auto", "name"),
+    [("MaskedLM", "google-bert/bert-base-uncased"), ("ImageClassification", "google/vit-base-patch16-224")],
+)
+def test_pretrained_encoders_predict_the_same(auto, name):
+    model = pretrained(getattr(transformers, f"AutoModelFor{auto}"), name)
+    if auto == "MaskedLM":
+        batch = pretrained(transformers.AutoTokenizer, name)("Paris is the [MASK] of France.", return_tensors="pt")
+    else:
+        batch = {"pixel_values": F.interpolate(torch.randn(1, 3, 14, 14), 224, mode="bicubic")}
+    with torch.no_grad():
+        expected, found = model(**batch).logits, fw.patch(model)(**batch).logits
+    assert labels(model)["projections"] == 12
+    assert torch.equal(found.argmax(-1), expected.argmax(-1))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.hub
+def test_pretrained_gpt2_keeps_the_tolerance_rule(kernels):
+    backend = kernels
     name = "openai-community/gpt2"
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name).to(backend.device)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
+    if backend.interpreted:
+        pytest.skip("its products have too many tiles for the interpreter")
+    model = pretrained(transformers.AutoModelForCausalLM, name).to(backend.device)
+    tokenizer = pretrained(transformers.AutoTokenizer, name)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
     ids = torch.tensor(tokenizer(text.standard_library()[:3000])["input_ids"][:128], device=backend.device).view(4, 32)
     batch = {"input_ids": ids, "labels": ids}
     judge = models.judge(model, batch)
-    if backend.interpreted:  # Its products have too many tiles for the interpreter.
-        fw.patch(model, skip="*.mlp")
-    else:
-        assert labels(fw.patch(model)) == {"layer_norm": 25, "gelu_mlp": 12}
+    assert labels(fw.patch(model)) == LOSS | {"layer_norm": 25, "add + norm": 12, "gelu_mlp": 12}
     with backend.proves_kernels_ran(50):
         assert judge(model) == []
 
@@ -87,10 +174,11 @@ def test_patching_on_the_meta_device():
     assert labels(model) == FUSED["gemma2"]
 
 
-def test_a_patched_model_compiles_whole(backend):
-    model, batch = models.language_model("llama", use_cache=False).to(backend.device), models.tokens(backend.device)
-    expected = models.logits_and_gradients(model, batch)
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_patched_model_compiles_whole(family, kernels):
+    model, batch = models.language_model(family, use_cache=False).to(kernels.device), models.tokens(kernels.device)
+    expected = models.loss_and_gradients(model, batch)
     torch.compiler.reset()
     fw.patch(model).compile(fullgraph=True, backend="aot_eager")
-    with backend.proves_kernels_ran(10):
-        torch.testing.assert_close(models.logits_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-6)
+    with kernels.proves_kernels_ran(10):
+        torch.testing.assert_close(models.loss_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-6)

@@ -37,9 +37,9 @@ class Clamped(Mlp):
         return self.fc2(self.act(self.fc1(x).clamp(max=100)))
 
 
-class QuickGelu(nn.Module):
+class NearlyQuickGelu(nn.Module):
     def forward(self, x):
-        return x * torch.sigmoid(1.702 * x)
+        return x * torch.sigmoid(1.7 * x)
 
 
 def seeded(module, x):
@@ -58,7 +58,7 @@ def test_mlps_are_fused_with_their_final_dropout(build, backend):
         torch.testing.assert_close(seeded(patched, x), seeded(original, x))
 
 
-@pytest.mark.parametrize("build", [Residual, Clamped, lambda: Mlp(QuickGelu()), lambda: Mlp(nn.ReLU())])
+@pytest.mark.parametrize("build", [Residual, Clamped, lambda: Mlp(NearlyQuickGelu()), lambda: Mlp(nn.ReLU())])
 def test_look_alikes_are_left(build):
     assert "matched neither" in fw.explain(fw.patch(nn.Sequential(build(), nn.LayerNorm(16)))).left["0"]
 
@@ -95,11 +95,11 @@ def test_probing_triggers_no_hook():
 @pytest.mark.parametrize(("family", "layers"), [("llama", 14), ("gpt2", 8), ("bert", 12)])
 def test_8_bits_reach_the_blocks_and_not_the_head(family, layers, precision, backend):
     model, batch = models.language_model(family).to(backend.device), models.tokens(backend.device)
-    expected = models.logits_and_gradients(model, batch)
+    expected = models.loss_and_gradients(model, batch)
     report = fw.explain(fw.patch(model, precision=precision, quantize_small=True))
     assert Counter(report.fused.values())[f"linear ({precision})"] == layers
     assert any("outside the repeated blocks" in reason for reason in report.left.values())
-    found = models.logits_and_gradients(model, batch)
+    found = models.loss_and_gradients(model, batch)
     errors = [relative_error(found[key], expected[key]) for key in expected if "key.bias" not in key]
     assert 1e-3 < max(errors) < (0.05 if precision == "int8" else 0.2)
     assert not fw.explain(model).stepped_aside
@@ -157,11 +157,11 @@ def test_lora_adapters_run_and_get_gradients(patch_first, precision):
         )
 
     def patched(model):
-        return fw.patch(model, precision=precision, quantize_small=True, skip=[] if patch_first else "*lora*")
+        return fw.patch(model, precision=precision, quantize_small=True)
 
     model, batch = models.language_model("llama"), models.tokens()
-    expected = models.logits_and_gradients(adapted(copy.deepcopy(model)), batch)
-    found = models.logits_and_gradients(adapted(patched(model)) if patch_first else patched(adapted(model)), batch)
+    expected = models.loss_and_gradients(adapted(copy.deepcopy(model)), batch)
+    found = models.loss_and_gradients(adapted(patched(model)) if patch_first else patched(adapted(model)), batch)
     errors = [relative_error(found[key], value) for key, value in expected.items() if value is not None]
     assert len(errors) == 9
     assert max(errors) < 1e-5 if precision is None else 1e-3 < max(errors) < 0.05

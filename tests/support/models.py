@@ -1,10 +1,12 @@
 """Small models, and the tolerance rule for a whole model."""
 
+import collections
 import copy
 
 import torch
 import transformers
 
+import fusewire as fw
 from fusewire.bench import accuracy
 
 _DECODER = {
@@ -17,18 +19,27 @@ _DECODER = {
     "vocab_size": 99,
 }
 _ENCODER = {key: _DECODER[key] for key in _DECODER if key not in ("num_key_value_heads", "head_dim")}
-_CONFIGS = {"gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 99}, "bert": _ENCODER}
+_IMAGES = {key: _ENCODER[key] for key in _ENCODER if key != "vocab_size"} | {"image_size": 8, "patch_size": 4}
+_NO_TOKENS = dict.fromkeys(("bos_token_id", "pad_token_id"), 0) | {"eos_token_id": 1}
+_CONFIGS = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 99} | _NO_TOKENS,
+    "bert": _ENCODER,
+    "roberta": _ENCODER,
+    "vit": _IMAGES | {"num_labels": 5},
+    "clip": {"text_config": _ENCODER | _NO_TOKENS, "vision_config": _IMAGES, "projection_dim": 8},
+}
+_AUTO_CLASSES = {"bert": "ForMaskedLM", "roberta": "ForMaskedLM", "vit": "ForImageClassification", "clip": ""}
 
 
 def language_model(family, **overrides):
     """Two layers, no dropout, and norms whose parameters are not at their revealing-nothing defaults."""
     config = transformers.AutoConfig.for_model(family, **_CONFIGS.get(family, _DECODER) | overrides)
     for name, value in config.to_dict().items():
-        if "drop" in name and isinstance(value, float):
+        if "drop" in name and isinstance(value, float) and name not in overrides:
             setattr(config, name, 0.0)
-        if name.endswith("token_id"):
+        if name.endswith("token_id") and family != "roberta":
             setattr(config, name, None)
-    auto = transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
+    auto = getattr(transformers, "AutoModel" + _AUTO_CLASSES.get(family, "ForCausalLM"))
     return disturbed(auto.from_config(config))
 
 
@@ -44,13 +55,26 @@ def tokens(device="cpu"):
     return {"input_ids": ids, "labels": ids}
 
 
-def logits_and_gradients(model, batch):
+def batch_for(family, device="cpu"):
+    images = {"pixel_values": torch.randn(2, 3, 8, 8, device=device)}
+    if family == "clip":
+        return images | {"input_ids": tokens(device)["input_ids"], "return_loss": True}
+    return images | {"labels": torch.tensor([1, 4], device=device)} if family == "vit" else tokens(device)
+
+
+def loss_and_gradients(model, batch):
     model.zero_grad()
     outputs = model(**batch)
-    outputs.loss.backward()
+    loss = outputs[1] if isinstance(outputs, tuple) else outputs.loss
+    loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad()
-    return {"logits": outputs.logits.detach()} | gradients
+    return {"loss": loss.detach()} | gradients
+
+
+def labels(model):
+    """How many modules have each fusion."""
+    return dict(collections.Counter(fw.explain(model).fused.values()))
 
 
 def judge(model, batch):
@@ -59,12 +83,18 @@ def judge(model, batch):
     The gradients are judged as one result, each in units of its own size. One tensor's error is no yardstick:
     between two plain float32 forms of GPT-2's GELU it differs ninefold, either way.
     """
-    exact = logits_and_gradients(copy.deepcopy(model).double(), batch)
-    sizes = {name: accuracy.Size.of(value).typical for name, value in exact.items() if name != "logits"}
 
-    def pooled(results):
-        gradients = [results[name].flatten() / size for name, size in sizes.items()]
-        return {"logits": results["logits"], "gradients": torch.cat(gradients)}
+    def results(model):
+        with torch.no_grad():
+            logits = model.eval()(**batch).logits
+        return {"logits": logits} | loss_and_gradients(model.train(), batch)
 
-    rule = accuracy.Judge(pooled(exact), pooled(logits_and_gradients(model, batch)))
-    return lambda patched: rule.assess(pooled(logits_and_gradients(patched, batch)))[1]
+    exact = results(copy.deepcopy(model).double())
+    sizes = {name: accuracy.Size.of(value).typical for name, value in exact.items() if name not in ("logits", "loss")}
+
+    def pooled(found):
+        gradients = [found[name].flatten() / size for name, size in sizes.items()]
+        return {"logits": found["logits"], "gradients": torch.cat(gradients)}
+
+    rule = accuracy.Judge(pooled(exact), pooled(results(model)))
+    return lambda patched: rule.assess(pooled(results(patched)))[1]

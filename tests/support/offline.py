@@ -10,6 +10,8 @@ from triton.backends.compiler import GPUTarget
 
 import fusewire as fw
 from fusewire.bench.catalog import all_specs
+from fusewire.ops.norm import normalize
+from fusewire.ops.norm.feeding import Feeding
 from fusewire.ops.spec import as_tuple
 from fusewire.runtime import backends, devices
 from fusewire.runtime.launch import Launch
@@ -60,7 +62,10 @@ def main(name):
         for spec in all_specs().values():
             if "fp8" in spec.name and TARGETS[name][1].capability < 89:
                 continue
-            for shape, features, dtype in product_shapes(spec) if spec.products else SHAPES:
+            shapes = (
+                [((2, 8, 5, 64), 0, torch.bfloat16), ((3, 5, 7), 0, torch.float32)] if spec.name == "rope" else SHAPES
+            )
+            for shape, features, dtype in product_shapes(spec) if spec.products else shapes:
                 inputs = spec.build(shape, dtype, "cpu", features)
                 outputs = as_tuple(spec.fused(**inputs))
                 torch.autograd.backward(outputs, outputs)
@@ -71,6 +76,9 @@ def main(name):
         x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
         fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
         fw.layer_norm(x, 1024, return_stats=True)
+        normalize(x, x, 1024, None, None, 1e-5, False, feeding=Feeding(False, torch.int8))
+        head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
+        fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()
         for dtype in (torch.float16, torch.float32):
             fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
         if TARGETS[name][1].capability >= 89:  # ptxas has crashed on these.

@@ -1,22 +1,24 @@
 """Fusing a model in place, undoing that, and explaining it."""
 
+import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching import fusion, linears, mlps, norms
+from fusewire.patching import blocks, fusion, linears, losses, mlps, norms
 from fusewire.patching.fusion import Fusion, LeaveAlone
 from fusewire.patching.report import Report
-from fusewire.patching.survey import Survey, modules_in_blocks, modules_in_experts
+from fusewire.patching.survey import Survey, modules_in_adapters, modules_in_blocks, modules_in_experts
 from fusewire.runtime import backends, precisions
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_RULES = (norms.match, linears.match_layer, mlps.match, linears.match_parent)
+# Rules for `forward`, in the order in which a call tries their fusions.
+_RULES = (norms.match, linears.match_layer, mlps.match, blocks.match)
 
 
 def patch(
@@ -32,8 +34,9 @@ def patch(
     Its parameters, state-dict keys and classes stay as they are. A second call replaces the first.
 
     `precision` ("int8", "fp8" or "fp8-all") applies to the linear layers of the repeated blocks, in training
-    mode. Layers too small to gain stay in 16 bits unless `quantize_small`. `skip` takes glob patterns of
-    module names, and leaves those modules and all inside them alone.
+    mode. Layers too small to gain stay in 16 bits unless `quantize_small`. With `fuse_loss`, a language model
+    in training mode that is given labels returns its loss without ever computing all its logits. `skip` takes
+    glob patterns of module names, and leaves those modules and all inside them alone.
     """
     _check_model(model)
     precisions.check_name(precision)
@@ -42,17 +45,18 @@ def patch(
     for name, flag in (("fuse_loss", fuse_loss), ("quantize_small", quantize_small)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    survey = Survey(
-        precision, quantize_small, _skipped(model, skip), modules_in_blocks(model), modules_in_experts(model)
-    )
+    groups = modules_in_blocks(model), modules_in_experts(model), modules_in_adapters(model)
+    survey = Survey(precision, quantize_small, _skipped(model, skip), *groups)
 
     # Decide everything first, so that a failure leaves the model as it was.
     for module in reversed(list(model.modules())):
         survey.outcomes[module] = _decide(module, survey)
+    for module, outcome in losses.match_all(model, survey).items() if fuse_loss else ():
+        survey.outcomes[module] = _joined([outcome, survey.outcomes[module]])
     for module, outcome in survey.outcomes.items():
         fusion.apply(module, outcome)
     fusions = [outcome for outcome in survey.outcomes.values() if isinstance(outcome, Fusion)]
-    if precision is not None and fusions and not any(outcome.precision for outcome in fusions):
+    if precision is not None and fusions and not any(link.precision for found in fusions for link in found.chain()):
         warnings.warn(f"no layer of this model runs in {precision}; fusewire.explain(model) says why", stacklevel=2)
     if not fusions:
         warnings.warn(
@@ -74,30 +78,62 @@ def explain(model: nn.Module) -> Report:
     """A printable report: what is fused, what was left and why, and what stepped aside in its last call."""
     _check_model(model)
     states = {name: fusion.state(module) for name, module in model.named_modules()}
-    fusions = {name: state for name, state in states.items() if isinstance(state, Fusion)}
+    chains = {name: state.chain() for name, state in states.items() if isinstance(state, Fusion)}
     devices = sorted({parameter.device.type for parameter in model.parameters()} - {"meta"})
     return Report(
-        fused={name: state.label for name, state in fusions.items()},
-        left={name: state for name, state in states.items() if isinstance(state, str)},
-        stepped_aside={name: state.stepped_aside for name, state in fusions.items() if state.stepped_aside},
+        fused={name: _label(chain) for name, chain in chains.items()},
+        left={n: why for n, state in states.items() if (why := state.left if isinstance(state, Fusion) else state)},
+        stepped_aside={
+            name: reason
+            for name, chain in chains.items()
+            if (reason := next(filter(None, (link.stepped_aside for link in chain)), None))
+        },
         backends={device: backends.describe(device) for device in devices},
     )
+
+
+def _label(chain: list[Fusion]) -> str:
+    """Each method's first fusion."""
+    labels = {link.method: link.label for link in reversed(chain)}
+    return ", ".join(filter(None, (labels[method] for method in dict.fromkeys(link.method for link in chain))))
 
 
 def _decide(module: nn.Module, survey: Survey) -> Fusion | str | None:
     if isinstance(module, ScriptModule):  # It never calls a Python forward.
         return None
-    try:
-        found = next(filter(None, (rule(module, survey) for rule in _RULES)), None)
-    except LeaveAlone as reason:
-        return f"{type(module).__name__}: {reason}"
-    if found is None:
-        return None
+    outcomes = [_try(rule, module, survey) for rule in _RULES]
+    # Why one rule refused is of no interest once another has fused the same method.
+    if any(isinstance(outcome, Fusion) for outcome in outcomes):
+        outcomes = [outcome for outcome in outcomes if isinstance(outcome, Fusion)]
+    else:
+        outcomes.append(linears.match_parent(module, survey))
+    found = _joined([*outcomes, _try(mlps.match_method, module, survey)])
+    if not isinstance(found, Fusion):
+        return found
     if module in survey.skipped:
         return f"skipped by the pattern {survey.skipped[module]!r}"
     if fusion.has_foreign_forward(module) and not isinstance(fusion.state(module), Fusion):
         return "something else has replaced its forward, such as an offload hook"
     return found
+
+
+def _try(rule: Callable[[nn.Module, Survey], Fusion | None], module: nn.Module, survey: Survey) -> Fusion | str | None:
+    try:
+        return rule(module, survey)
+    except LeaveAlone as reason:
+        return f"{type(module).__name__}: {reason}"
+
+
+def _joined(outcomes: Sequence[Fusion | str | None]) -> Fusion | str | None:
+    """The fusions as one chain, which keeps the first reason for leaving something alone."""
+    fusions = [outcome for outcome in outcomes if isinstance(outcome, Fusion)]
+    reason = next(filter(None, (found.left if isinstance(found, Fusion) else found for found in outcomes)), None)
+    if not fusions:
+        return reason
+    for first, second in itertools.pairwise(fusions):
+        first.chain()[-1].also = second
+    fusions[0].left = reason
+    return fusions[0]
 
 
 def _skipped(model: nn.Module, skip: Iterable[str]) -> dict[nn.Module, str]:

@@ -38,6 +38,10 @@ def small_copy(layer: Any, inputs: int, outputs: int) -> nn.Module:
     return twin
 
 
+def has_tensors(module: nn.Module) -> bool:
+    return any(tensor is not None for tensor in (*module._parameters.values(), *module._buffers.values()))
+
+
 def tensor_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
     """Why no kernel takes these tensors, or None."""
     for tensor in (x, *parameters):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusewire.ops.linear import linear
 from fusewire.ops.linear.sharing import sharing_inputs
 from fusewire.patching import layers
-from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
+from fusewire.patching.fusion import Fusion, LeaveAlone, has_foreign_forward, one_tensor_obstacle
 from fusewire.patching.survey import Survey
 
 # 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
@@ -30,7 +30,7 @@ class LinearFusion(Fusion):
 
 
 class SharingFusion(Fusion):
-    label = "its layers share one quantised input"
+    label = "its layers share their input"
 
     def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         return None
@@ -42,8 +42,11 @@ class SharingFusion(Fusion):
             return type(module).forward(module, *args, **kwargs)
 
 
-def why_not_quantized(layer: nn.Module, survey: Survey) -> str | None:
+def why_not_quantized(layer: nn.Module, survey: Survey, sibling_outputs: int = 0) -> str | None:
     outputs, inputs = layers.weight_of(layer).shape
+    outputs = max(outputs, sibling_outputs)
+    if layer in survey.adapters:
+        return "adapters stay in 16 bits"
     if layer in survey.experts:
         return "mixture-of-experts layers stay in 16 bits"
     if survey.in_blocks is not None and layer not in survey.in_blocks:
@@ -66,9 +69,19 @@ def match_layer(module: nn.Module, survey: Survey) -> Fusion | None:
     return LinearFusion(survey.precision)
 
 
+def quantize_together(siblings: list[nn.Module], survey: Survey) -> None:
+    """Layers that share an input pay for quantising it once, so they gain or not as one layer of all their outputs."""
+    outputs = sum(layers.weight_of(layer).shape[0] for layer in siblings)
+    if survey.precision is None or survey.in_blocks is None or any(map(has_foreign_forward, siblings)):
+        return
+    if not any(layer in survey.skipped or why_not_quantized(layer, survey, outputs) for layer in siblings):
+        survey.outcomes.update({layer: LinearFusion(survey.precision) for layer in siblings})
+
+
 def match_parent(module: nn.Module, survey: Survey) -> Fusion | None:
-    """A module with three or more 8-bit layers of one input width, as attention has."""
-    quantized = [child for child in module.children() if isinstance(survey.outcomes.get(child), LinearFusion)]
-    widths = [layers.weight_of(child).shape[1] for child in quantized]
-    has_forward = type(module).forward is not nn.Module.forward
-    return SharingFusion() if has_forward and len(widths) >= 3 and len(set(widths)) < len(widths) else None
+    """A module whose children read one tensor: three 8-bit layers, or BERT's projections and its residual add."""
+    outcomes = {child: survey.outcomes.get(child) for child in module.children()}
+    widths = [layers.weight_of(child).shape[1] for child, found in outcomes.items() if isinstance(found, LinearFusion)]
+    labels = [found.label for found in outcomes.values() if isinstance(found, Fusion)]
+    shares = (len(widths) >= 3 and len(set(widths)) < len(widths)) or {"projections", "add + norm"} <= set(labels)
+    return SharingFusion() if shares and type(module).forward is not nn.Module.forward else None

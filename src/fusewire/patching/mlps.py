@@ -1,158 +1,133 @@
-"""The rule for MLPs: two or three linear layers and children without parameters, proved by a probe."""
+"""The rule for MLPs: a method over two or three linear layers and parts without parameters, proved by a probe."""
 
-import copy
-import functools
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fusewire.blocks.mlp import gelu_mlp, swiglu_mlp
-from fusewire.blocks.mlp import reference as mlp_reference
-from fusewire.patching import layers, linears, probe
+from fusewire.blocks.mlp import gated_mlp, plain_mlp
+from fusewire.ops.linear.sharing import sharing_inputs
+from fusewire.patching import forks, fusion, layers, linears, mlp_wiring, probe
 from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
+from fusewire.patching.mlp_wiring import Parts, Wiring
+from fusewire.patching.norms import NormFusion
 from fusewire.patching.survey import Survey
 
-_PROBE_WIDTHS = (16, 40, 24)
-_MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
-_PROBE_RANKS = (2, 3, 4)
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """An MLP's children by role. `dropout` follows the last layer; any other dropout must be off."""
-
-    kind: str
-    first: str
-    second: str | None
-    last: str
-    dropout: str | None
-
-    def tensors(self, module: nn.Module) -> tuple[Any, ...]:
-        children: Any = module._modules
-        first, last = children[self.first], children[self.last]
-        second = None if self.second is None else layers.weight_of(children[self.second])
-        return layers.weight_of(first), first.bias, second, layers.weight_of(last), last.bias
-
-    def finish(self, module: nn.Module, y: Tensor) -> Tensor:
-        return y if self.dropout is None else module._modules[self.dropout](y)  # type: ignore[misc]
-
-    def reference(self, module: nn.Module, x: Tensor) -> Tensor:
-        return self.finish(module, mlp_reference.mlp(self.kind, x, *self.tensors(module)))
+_LABELS = {"silu": "silu_mlp", "gated silu": "swiglu_mlp"}
 
 
 class MlpFusion(Fusion):
-    def __init__(self, module: nn.Module, wiring: Wiring, ranks: tuple[int, ...], precision: str | None) -> None:
+    def __init__(
+        self, method: str, parts: Parts, wiring: Wiring, ranks: tuple[int, ...], precision: str | None
+    ) -> None:
+        self.method = method
         self.wiring = wiring
         self.ranks = ranks
         self.precision = precision
-        self.classes = {name: type(child) for name, child in module._modules.items() if name != wiring.dropout}
-        self.label = ("gelu_mlp" if wiring.second is None else "swiglu_mlp") + (f" ({precision})" if precision else "")
+        self.classes = {name: type(part) for name, part in parts.items()}
+        kind = wiring.kind if wiring.second is None else f"gated {wiring.kind}"
+        self.label = _LABELS.get(kind, "gelu_mlp" if wiring.second is None else "geglu_mlp")
+        self.label += f" ({precision})" * bool(precision) + " + norm" * bool(wiring.norm)
+
+    def _parts(self, module: nn.Module) -> Parts:
+        parts: dict[str, Any] = {"": module}
+        for name in self.classes:
+            parent, _, child = name.rpartition(".")
+            parts[name] = None if parts[parent] is None else parts[parent]._modules.get(child)
+        return parts
 
     def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if (reason := one_tensor_obstacle(args, kwargs, self.ranks)) is not None:
             return reason
         if layers.global_hooks():
             return "a global module hook must see its children"
-        if len(module._modules) != len(self.classes) + (self.wiring.dropout is not None):
+        if isinstance(module, nn.Sequential) and len(module) != len(self.classes):
             return "its children have changed"
-        products = []
+        parts, wiring = self._parts(module), self.wiring
         for name, expected in self.classes.items():
-            child: Any = module._modules.get(name)
-            if (reason := layers.child_obstacle(name, child, expected)) is not None:
+            if name == wiring.dropout and wiring.norm is None:  # It is called as usual.
+                continue
+            if (reason := layers.child_obstacle(name, parts[name], expected)) is not None:
                 return reason
-            if expected is nn.Dropout and child.training and child.p > 0:
+            if expected is nn.Dropout and name != wiring.dropout and parts[name].training and parts[name].p > 0:
                 return f"{name} drops inside it"
-            if name in (self.wiring.first, self.wiring.second, self.wiring.last):
-                products.append(child)
-        if self.wiring.second is not None and any(layer.bias is not None for layer in products):
+        products = [parts[name] for name in (*wiring.inputs, wiring.last)]
+        if wiring.second is not None and any(layer.bias is not None for layer in products):
             return "a gated MLP with biases has no kernel"
+        if wiring.norm is not None:
+            norm = fusion.state(parts[wiring.norm])
+            if not isinstance(norm, NormFusion) or norm.obstacle(parts[wiring.norm], args, {}) is not None:
+                return f"{wiring.norm} is not fused"
         return layers.product_obstacle(args[0], *products)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        first, first_bias, second, last, last_bias = self.wiring.tensors(module)
+        x, parts, wiring = args[0], self._parts(module), self.wiring
+        dropout = None if wiring.dropout is None else parts[wiring.dropout]
+        if wiring.norm is None:
+            y = self._mlp(module, parts, x)
+            return y if dropout is None else dropout(y)
+        with sharing_inputs():
+            y, x = self._mlp(module, parts, forks.cast(x)), forks.follow(x)
+        norm: Any = fusion.state(parts[wiring.norm])
+        return norm.apply(parts[wiring.norm], y, x, dropout.p if dropout is not None and dropout.training else 0.0)[0]
+
+    def _mlp(self, module: nn.Module, parts: Parts, x: Tensor) -> Tensor:
+        first, first_bias, second, last, last_bias = self.wiring.tensors(parts)
         precision = self.precision if module.training else None
         if second is None:
-            approximate = "tanh" if self.wiring.kind == "gelu_tanh" else "none"
-            y = gelu_mlp(args[0], first, first_bias, last, last_bias, approximate=approximate, precision=precision)
-        else:
-            y = swiglu_mlp(args[0], first, second, last, precision=precision)
-        return self.wiring.finish(module, y)
-
-
-class _Marker(nn.Module):
-    """Stands in for a dropout in a probe. One that scales shows where in the formula it acts."""
-
-    def __init__(self, marked: bool) -> None:
-        super().__init__()
-        self.marked = marked
-
-    def forward(self, x: Tensor) -> Tensor:
-        # Different per element, so that only the very output can give the same result.
-        return x * torch.linspace(1, 2, x.numel(), dtype=x.dtype).view(x.shape) if self.marked else x
+            return plain_mlp(self.wiring.kind, x, first, first_bias, last, last_bias, precision)
+        return gated_mlp(self.wiring.kind, x, first, second, last, precision)
 
 
 def match(module: nn.Module, survey: Survey) -> Fusion | None:
-    children: dict[str, Any] = {name: child for name, child in module._modules.items() if child is not None}
-    products = {name: child for name, child in children.items() if layers.is_linear(child)}
-    others = [child for name, child in children.items() if name not in products]
+    parts = {name: child for name, child in module._modules.items() if child is not None}
+    if layers.has_tensors(module) or any(part._modules for part in parts.values()):
+        return None
+    return _match(module, "forward", parts, None, survey)
+
+
+def match_method(module: nn.Module, survey: Survey) -> Fusion | None:
+    """An MLP that is a method of its block, as in `nn.TransformerEncoderLayer` and BERT."""
+    forward = type(module).forward
+    for method in forward.__code__.co_names if module._modules and isinstance(forward, FunctionType) else ():
+        function = getattr(type(module), method, None)
+        if method == "forward" or not isinstance(function, FunctionType):
+            continue
+        children = {name: module._modules.get(name) for name in function.__code__.co_names}
+        parts = {
+            path: part
+            for name, child in children.items()
+            for path, part in (() if child is None else child.named_modules(prefix=name, remove_duplicate=False))
+        }
+        norms = [name for name, part in parts.items() if type(part) is nn.LayerNorm]
+        found = _match(module, method, parts, norms[0] if norms else None, survey)
+        if found is not None:
+            return found
+    return None
+
+
+def _match(module: nn.Module, method: str, parts: Parts, norm: str | None, survey: Survey) -> Fusion | None:
+    products = {name: part for name, part in parts.items() if layers.is_linear(part)}
     if len(products) not in (2, 3) or module in survey.experts:
         return None
-    if any(child._modules or _has_tensors(child) for child in others) or _has_tensors(module):
+    if any(layers.has_tensors(part) for name, part in parts.items() if name not in (*products, norm)):
         return None
-    shapes = {name: tuple(layers.weight_of(layer).shape) for name, layer in products.items()}
-    wirings = list(_wirings(shapes, [name for name, child in children.items() if type(child) is nn.Dropout]))
-    if not wirings or not probe.takes_one_argument(module):
+    wirings = list(mlp_wiring.candidates(parts, norm))
+    if not wirings or not probe.takes_one_argument(module, method):
         return None
-    if any(child in survey.skipped for child in children.values()) and module not in survey.skipped:
+    if any(part in survey.skipped for part in parts.values()) and module not in survey.skipped:
         raise LeaveAlone("one of its layers is skipped")
 
-    key = (*probe.identity(module), *((name, *probe.identity(child)) for name, child in children.items()))
+    key = (method, *probe.identity(module), *((name, *probe.identity(part)) for name, part in parts.items()))
     if key not in survey.findings:
         with probe.isolated():
-            survey.findings[key] = _find_wiring(module, wirings)
-    if survey.findings[key] is None:
-        raise LeaveAlone("its forward matched neither a GELU nor a SwiGLU MLP on a test input")
+            survey.findings[key] = mlp_wiring.find(module, method, parts, wirings)
+    if survey.findings[key] is False:
+        return None
+    if survey.findings[key] is True:
+        raise LeaveAlone(f"its {method} matched neither a GELU nor a SwiGLU MLP on a test input")
     wiring, ranks = survey.findings[key]
     if wiring.second is not None and any(layer.bias is not None for layer in products.values()):
         raise LeaveAlone("a gated MLP with biases has no kernel")
     quantized = all(linears.why_not_quantized(layer, survey) is None for layer in products.values())
-    return MlpFusion(module, wiring, ranks, survey.precision if quantized else None)
-
-
-def _has_tensors(module: nn.Module) -> bool:
-    return any(tensor is not None for tensor in (*module._parameters.values(), *module._buffers.values()))
-
-
-def _wirings(shapes: dict[str, tuple[int, ...]], dropouts: list[str]) -> Iterator[Wiring]:
-    for first, *middle, last in itertools.permutations(shapes):
-        if shapes[first][0] == shapes[last][1] and all(shapes[name] == shapes[first] for name in middle):
-            for kind, dropout in itertools.product(["silu"] if middle else ["gelu", "gelu_tanh"], [*dropouts, None]):
-                yield Wiring(kind, first, middle[0] if middle else None, last, dropout)
-
-
-def _find_wiring(module: nn.Module, wirings: list[Wiring]) -> tuple[Wiring, tuple[int, ...]] | None:
-    inputs, hidden, outputs = _PROBE_WIDTHS
-    for wiring in wirings:
-        twin = copy.copy(module)
-        twin._modules = {}
-        for name, child in module._modules.items():
-            if child is None:
-                twin._modules[name] = None
-            elif layers.is_linear(child):
-                twin._modules[name] = layers.small_copy(
-                    child, *((hidden, outputs) if name == wiring.last else (inputs, hidden))
-                )
-            else:
-                twin._modules[name] = (
-                    _Marker(name == wiring.dropout) if type(child) is nn.Dropout else probe.bare(child)
-                )
-        ours = functools.partial(wiring.reference, twin)
-        samples = (probe.scaled_rows(_MAGNITUDES, *[2] * (rank - 2), inputs) for rank in _PROBE_RANKS)
-        ranks = tuple(x.ndim for x in samples if probe.agrees(twin, ours, x))
-        if ranks:
-            return wiring, ranks
-    return None
+    return MlpFusion(method, parts, wiring, ranks, survey.precision if quantized else None)

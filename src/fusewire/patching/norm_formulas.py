@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fusewire.ops.norm import normalize
 from fusewire.ops.norm import reference as norm_reference
+from fusewire.ops.norm.feeding import Feeding
 from fusewire.ops.poly_norm import poly_norm_as
 from fusewire.ops.poly_norm import reference as poly_reference
 
@@ -37,14 +38,34 @@ class Formula:
             getattr(module, self.eps) if isinstance(self.eps, str) else self.eps,
         )
 
-    def run(self, module: nn.Module, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def run(
+        self,
+        module: nn.Module,
+        x: Tensor,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        residual: Tensor | None = None,
+        dropout_p: float = 0.0,
+        feeding: Feeding | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The result, and the residual sum if there is one."""
         weight, bias, eps = self.arguments(module)
         if self.kind == "poly_norm":
-            return poly_norm_as(dtype, x, weight, bias, eps, None)
-        center = self.kind == "layer_norm"
+            return poly_norm_as(dtype, x, weight, bias, eps, None), None
         return normalize(
-            x, None, shape, weight, bias, eps, center, axis=self.axis, weight_offset=self.weight_offset, dtype=dtype
-        )[0]
+            x,
+            residual,
+            shape,
+            weight,
+            bias,
+            eps,
+            self.kind == "layer_norm",
+            axis=self.axis,
+            weight_offset=self.weight_offset,
+            dropout_p=float(dropout_p),
+            dtype=dtype,
+            feeding=feeding,
+        )[:2]
 
     def reference(self, module: nn.Module, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """`run` in float32, whichever back end is forced."""

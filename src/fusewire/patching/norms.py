@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewire import nn as fused
+from fusewire.ops.norm.feeding import Feeding
 from fusewire.patching import layers, probe
 from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
 from fusewire.patching.norm_formulas import Formula
@@ -51,21 +52,39 @@ class NormFusion(Fusion):
         return None
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        x = args[0]
-        shape = self.shape or (x.shape[-1],)
-        return self.formula.run(module, x, shape, self._dtype(module, x, shape))
+        return self.apply(module, args[0])[0]
+
+    def apply(
+        self,
+        module: nn.Module,
+        x: Tensor,
+        residual: Tensor | None = None,
+        dropout_p: float = 0.0,
+        narrow: torch.dtype | None = None,
+        feeding: Feeding | None = None,
+    ) -> tuple[Tensor, Any]:
+        """The result and the residual sum. Products that alone read the result may want it in a `narrow` dtype."""
+        widest = x if residual is None or x.dtype is torch.float32 else residual
+        dtype = narrow or self.dtype(module, widest)
+        y, total = self.formula.run(module, x, self._shape(x), dtype, residual, dropout_p, feeding)
+        if feeding is not None:
+            feeding.hand_over(y)
+        return y, total
+
+    def _shape(self, x: Tensor) -> tuple[int, ...]:
+        return self.shape or (x.shape[-1],)
 
     def _start(self, x: Tensor) -> int:
         return self.formula.axis or x.ndim - len(self.shape or (1,))
 
-    def _dtype(self, module: nn.Module, x: Tensor, shape: tuple[int, ...]) -> torch.dtype:
+    def dtype(self, module: nn.Module, x: Tensor) -> torch.dtype:
         """Norms differ in where they cast, so the module's own forward is asked, once per mix of dtypes."""
         weight = self.formula.arguments(module)[0]
         key = (x.dtype, None if weight is None else weight.dtype, autocast.active_dtype(x), x.is_cuda)
         compiling = torch.compiler.is_compiling()
         if not compiling and key in self._dtypes:
             return self._dtypes[key]
-        start = self._start(x)
+        start, shape = self._start(x), self._shape(x)
         with torch.no_grad():
             row = x.new_ones((1,) * start + shape + (1,) * (x.ndim - start - len(shape)))
             dtype = type(module).forward(module, row).dtype

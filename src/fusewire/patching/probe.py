@@ -15,9 +15,9 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
-from fusewire.patching.fusion import ATTRIBUTES
+from fusewire.patching.fusion import is_added
 
-_NOT_SETTINGS = {*vars(nn.Module()), *ATTRIBUTES}
+_NOT_SETTINGS = {*vars(nn.Module()), "forward"}
 # Tight enough to tell n from n - 1 in the variance of a row of 100,000.
 _OUTPUT_TOLERANCE = 3e-6
 _GRADIENT_TOLERANCE = 1e-3
@@ -52,7 +52,8 @@ def scaled_rows(magnitudes: Sequence[float], *shape: int) -> Tensor:
 
 def identity(module: nn.Module) -> tuple[object, ...]:
     """What a probe's result depends on, children aside: the class, the settings and the parameters' shapes."""
-    settings = sorted((name, _setting(value)) for name, value in vars(module).items() if name not in _NOT_SETTINGS)
+    own = {name: value for name, value in vars(module).items() if not is_added(name, value)}
+    settings = sorted((name, _setting(value)) for name, value in own.items() if name not in _NOT_SETTINGS)
     return type(module), *settings, *((name, p is not None and p.shape) for name, p in module._parameters.items())
 
 
@@ -62,20 +63,22 @@ def _setting(value: object) -> object:
     return repr(value) if isinstance(value, (str, int, float, tuple, functools.partial)) else id(value)
 
 
-def takes_one_argument(module: nn.Module) -> bool:
+def takes_one_argument(module: nn.Module, method: str = "forward") -> bool:
+    function = getattr(type(module), method)
     try:
-        inspect.signature(type(module).forward).bind(module, None)
+        inspect.signature(function).bind(module, None)
     except (TypeError, ValueError):
         return False
-    return type(module).forward is not nn.Module.forward
+    return function is not getattr(nn.Module, method, None)
 
 
 def bare(module: nn.Module) -> nn.Module:
     """A shallow copy without hooks or a replaced forward, so that a probe triggers nothing."""
     twin = copy.copy(module)
     vars(twin).update({name: value for name, value in vars(nn.Module()).items() if "hook" in name})
-    for name in ATTRIBUTES:
-        vars(twin).pop(name, None)
+    for name, value in vars(module).items():
+        if name == "forward" or is_added(name, value):
+            del vars(twin)[name]
     return twin
 
 
@@ -89,8 +92,8 @@ def stand_in(module: nn.Module) -> nn.Module:
     return twin
 
 
-def agrees(twin: nn.Module, ours: Callable[[Tensor], Tensor], x: Tensor) -> bool:
-    """Whether `twin`'s own forward and `ours` give the same output and gradients, in training and evaluation.
+def agrees(twin: nn.Module, ours: Callable[[Tensor], Tensor], x: Tensor, method: str = "forward") -> bool:
+    """Whether `twin`'s own method and `ours` give the same output and gradients, in training and evaluation.
 
     Each slice of `x` along its first dimension is judged at its own magnitude.
     """
@@ -101,20 +104,20 @@ def agrees(twin: nn.Module, ours: Callable[[Tensor], Tensor], x: Tensor) -> bool
         for part in twin.modules():
             part.training = training
         try:
-            found = type(twin).forward(twin, x)
+            found = getattr(type(twin), method)(twin, x)
             if not isinstance(found, Tensor) or found.shape != expected.shape:
                 return False
-            if not _close(found.unbind(), expected.unbind(), _OUTPUT_TOLERANCE):
+            if not close(found.unbind(), expected.unbind()):
                 return False
             grad = random(*expected.shape)
             dx, *dparameters = torch.autograd.grad(found, leaves, grad)
         except Exception:  # Whatever its forward rejects, it does not compute our formula there.
             return False
         our_dx, *our_dparameters = torch.autograd.grad(expected, leaves, grad, retain_graph=True)
-        if not _close([*dx, *dparameters], [*our_dx, *our_dparameters], _GRADIENT_TOLERANCE):
+        if not close([*dx, *dparameters], [*our_dx, *our_dparameters], _GRADIENT_TOLERANCE):
             return False
     return True
 
 
-def _close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+def close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = _OUTPUT_TOLERANCE) -> bool:
     return all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True))

@@ -17,6 +17,7 @@ class Survey:
     # None if the model has no repeated blocks, and is perhaps a single one.
     in_blocks: set[nn.Module] | None
     experts: set[nn.Module]
+    adapters: set[nn.Module]
     outcomes: dict[nn.Module, Any] = field(default_factory=dict)
     # Probes' results, which spare identical modules their own.
     findings: dict[Any, Any] = field(default_factory=dict)
@@ -37,3 +38,7 @@ def modules_in_blocks(model: nn.Module) -> set[nn.Module] | None:
 
 def modules_in_experts(model: nn.Module) -> set[nn.Module]:
     return {module for name, module in model.named_modules() if "experts" in name.split(".")}
+
+
+def modules_in_adapters(model: nn.Module) -> set[nn.Module]:
+    return {module for name, module in model.named_modules() if ".lora_" in f".{name}"}

@@ -41,7 +41,7 @@ def _inputs(shape: Shape, classes: int, *, bias: bool) -> dict[str, Input]:
     return inputs | {"linear_bias": bias_input(classes)} if bias else inputs
 
 
-_SHAPES = ((16384, 768, 50257), (16384, 2048, 128256))
+_SHAPES = ((8192, 768, 50257), (81920, 768, 50257), (16384, 2048, 128256))
 
 SPECS = [
     Spec(

@@ -18,7 +18,14 @@ def gelu_mlp(
     precision: str | None = None,
 ) -> Tensor:
     """`linear(gelu(linear(input, w1, b1)), w2, b2)` as one autograd node."""
-    kind, x = gelu_kind(approximate), cast_input(input)
+    return plain_mlp(gelu_kind(approximate), input, w1, b1, w2, b2, precision)
+
+
+def plain_mlp(
+    kind: str, input: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, precision: str | None
+) -> Tensor:
+    """`gelu_mlp` with any activation of the toolkit."""
+    x = cast_input(input)
     precisions.check(precision, x)
     w1 = cast_parameter("w1", w1, x, (None, x.shape[-1]), precision)
     b1 = cast_parameter("b1", b1, x, (w1.shape[0],), precision)
@@ -29,12 +36,17 @@ def gelu_mlp(
 
 def swiglu_mlp(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, precision: str | None = None) -> Tensor:
     """`down(silu(gate(input)) * up(input))`. It saves two hidden tensors for backward, where eager saves four."""
+    return gated_mlp("silu", input, w_gate, w_up, w_down, precision)
+
+
+def gated_mlp(kind: str, input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, precision: str | None) -> Tensor:
+    """`swiglu_mlp` with any activation of the toolkit."""
     x = cast_input(input)
     precisions.check(precision, x)
     w_gate = cast_parameter("w_gate", w_gate, x, (None, x.shape[-1]), precision)
     w_up = cast_parameter("w_up", w_up, x, tuple(w_gate.shape), precision)
     w_down = cast_parameter("w_down", w_down, x, (None, w_gate.shape[0]), precision)
-    return _run("silu", precision, x, w_gate, None, w_up, w_down, None)
+    return _run(kind, precision, x, w_gate, None, w_up, w_down, None)
 
 
 def _run(kind: str, precision: str | None, *tensors: Tensor | None) -> Tensor:

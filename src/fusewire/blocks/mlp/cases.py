@@ -35,7 +35,10 @@ def eager_gelu_mlp(
 
 
 def eager_swiglu_mlp(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, linear: Any = F.linear) -> Tensor:
-    return linear((F.silu(linear(input, w_gate)) * linear(input, w_up)), w_down)
+    gate, up = linear(input, w_gate), linear(input, w_up)
+    # An emulation rounds the gated product once, as the 8-bit block does.
+    is_emulation = getattr(linear, "func", None) is emulated_linear
+    return linear((F.silu(gate.float()) * up).to(up.dtype) if is_emulation else F.silu(gate) * up, w_down)
 
 
 def _specs(

@@ -13,6 +13,8 @@ from fusewire.blocks.projections.steps import MOST_LAYERS
 from fusewire.ops.linear.arguments import cast_input, cast_parameter, needs_gradients
 from fusewire.runtime import precisions
 
+__all__ = ["MOST_LAYERS", "Layer", "project"]
+
 
 class Layer(NamedTuple):
     """`linear(x, weight, bias) + scale · linear(linear(x, down), up)`."""

@@ -1,4 +1,4 @@
-"""Letting sibling layers, such as query, key and value, cast and quantise their common input once."""
+"""Letting the steps of one block, such as query, key and value, share what they make of a common input."""
 
 import contextlib
 import threading
@@ -21,20 +21,31 @@ _scope = _Scope()
 
 @contextlib.contextmanager
 def sharing_inputs() -> Iterator[None]:
-    """Nothing is remembered past this block, so a later step or a CUDA graph capture never meets a stale copy."""
-    previous, _scope.memory = _scope.memory, {}
+    """Nothing outlives the outermost scope, so a later step or a CUDA graph capture never meets a stale copy."""
+    if torch.compiler.is_compiling() or _scope.memory is not None:
+        yield
+        return
+    _scope.memory = {}
     try:
         yield
     finally:
-        _scope.memory = previous
+        _scope.memory = None
+
+
+def recall(purpose: str, tensor: Any, setting: object) -> Any:
+    """The last result for this purpose, if it was made of this tensor, as it is now, with this setting."""
+    if torch.compiler.is_compiling() or _scope.memory is None:
+        return None
+    last = _scope.memory.get(purpose)
+    return last[2] if last is not None and last[0] is tensor and last[1] == (tensor._version, setting) else None
 
 
 def once(purpose: str, tensor: Tensor, setting: object, make: Callable[[], Result]) -> Result:
-    """`make()`, or its result from the last call for this purpose, if that had this tensor and setting."""
+    """`make()`, unless its result can be recalled."""
     if torch.compiler.is_compiling() or _scope.memory is None or tensor.is_inference():
         return make()
-    state = tensor._version, setting
-    last = _scope.memory.get(purpose)
-    if last is None or last[0] is not tensor or last[1] != state:
-        last = _scope.memory[purpose] = tensor, state, make()
-    return last[2]
+    result = recall(purpose, tensor, setting)
+    if result is None:
+        result = make()
+        _scope.memory[purpose] = tensor, (tensor._version, setting), result
+    return result

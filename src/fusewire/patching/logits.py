@@ -1,0 +1,246 @@
+"""Logits that have not been computed: a stand-in that follows a model's own loss code, and what is left afterwards."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusewire.blocks.linear_loss import linear_cross_entropy
+from fusewire.runtime import autocast
+
+_OPERATORS = (
+    "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv floordiv pow rpow matmul rmatmul neg abs"
+    " lt le gt ge eq ne getitem setitem iter len"
+)
+_CROSS_ENTROPY_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
+_ADVICE = "pass fuse_loss=False to fusewire.patch"
+
+
+class HeadCall:
+    """One postponed call of a head, shared by all that is derived from its logits."""
+
+    def __init__(self, head: nn.Module, hidden: Tensor) -> None:
+        self.head = head
+        self.autocast_dtype = autocast.active_dtype(hidden)
+        self.grad_enabled = torch.is_grad_enabled()
+        self.derived: list[DeferredLogits] = []
+        self.is_fused = self.is_computed = False
+
+    def close(self) -> None:
+        """Break the cycle with the stand-ins, which would keep the hidden states until the next garbage collection."""
+        self.derived = []
+
+    def run(self, hidden: Tensor, loss: Callable[..., Tensor] | None) -> Tensor:
+        """Through the head's `__call__`, so that FSDP2 gathers its weight, and in the modes of the model's call."""
+        dtype = self.autocast_dtype
+        with torch.autocast(hidden.device.type, dtype, enabled=dtype is not None):
+            return self.head(hidden, fusewire_loss=loss)
+
+
+class DeferredLogits:
+    """`after · tanh(scale · head(hidden))`, or without `after` just the inner part.
+
+    It follows changes of shape and dtype, scaling and capping, and a cross-entropy of it is fused. Any other use
+    computes the real logits, and replays on them what was done so far.
+    """
+
+    def __init__(self, call: HeadCall, hidden: Tensor, classes: int, dtype: torch.dtype) -> None:
+        self._call = call
+        self._hidden = hidden
+        self._classes = classes
+        self._scale = 1.0
+        self._after: float | None = None
+        self._origin: tuple[DeferredLogits, Callable[[Any], Tensor]] | None = None
+        self._real: Tensor | None = None
+        self._dtype = dtype
+        call.derived.append(self)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._hidden.device
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self._hidden.shape[:-1], self._classes)) if self._real is None else self._real.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def real_logits(self) -> Tensor:
+        if self._real is None:
+            if not torch.compiler.is_compiling() and self._call.grad_enabled and not torch._C._is_fwd_grad_enabled():
+                raise RuntimeError(f"this model hands its logits to a custom autograd function: {_ADVICE}")
+            self._call.is_computed = True
+            # All at once, as they were made: a later change in place must reach the views, and only them.
+            with torch.set_grad_enabled(self._call.grad_enabled):
+                for logits in (*self._call.derived, self):
+                    logits._compute()
+        return self._compute()
+
+    def _compute(self) -> Tensor:
+        if self._real is None:
+            origin = self._origin
+            self._real = self._call.run(self._hidden, None) if origin is None else origin[1](origin[0]._compute())
+        return self._real
+
+    def settled(self) -> Any:
+        """What the model returns in their place."""
+        return AbsentLogits() if self._call.is_fused and self._real is None else self.real_logits()
+
+    def _derive(self, replay: Callable[[Tensor], Tensor], follows: bool, **changes: Any) -> Any:
+        """`changes` are functions of nothing, since they are valid only where the stand-in `follows`."""
+        if not follows or self._real is not None or torch.is_grad_enabled() != self._call.grad_enabled:
+            return replay(self.real_logits())
+        hidden = changes["hidden"]() if "hidden" in changes else self._hidden
+        derived = DeferredLogits(self._call, hidden, self._classes, changes.get("dtype", self._dtype))
+        derived._scale, derived._after = changes.get("scale", self._scale), changes.get("after", self._after)
+        derived._origin = self, replay
+        return derived
+
+    def contiguous(self) -> Any:
+        return self._derive(lambda x: x.contiguous(), True)
+
+    def float(self) -> Any:
+        return self._derive(lambda x: x.float(), True, dtype=torch.float32)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        wanted = (*args, *kwargs.values())
+        widens = len(wanted) == 1 and wanted[0] is torch.float32
+        stays = len(wanted) == 1 and isinstance(wanted[0], torch.device) and wanted[0] == self.device
+        return self.float() if widens else self._derive(lambda x: x.to(*args, **kwargs), stays)
+
+    def view(self, *shape: Any) -> Any:
+        return self._reshaped(lambda x: x.view(*shape), shape)
+
+    def reshape(self, *shape: Any) -> Any:
+        return self._reshaped(lambda x: x.reshape(*shape), shape)
+
+    def _reshaped(self, replay: Callable[[Tensor], Tensor], shape: Any) -> Any:
+        shape = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
+        keeps_rows = len(shape) > 1 and shape[-1] == self._classes
+        return self._derive(
+            replay, keeps_rows, hidden=lambda: self._hidden.reshape(*shape[:-1], self._hidden.shape[-1])
+        )
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+        keeps_rows = end_dim not in (-1, self.ndim - 1)
+        return self._derive(
+            lambda x: x.flatten(start_dim, end_dim), keeps_rows, hidden=lambda: self._hidden.flatten(start_dim, end_dim)
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        keeps_rows = all(part is Ellipsis or isinstance(part, slice) for part in parts) and (
+            parts[-1:] == (slice(None),) or (len(parts) < self.ndim and Ellipsis not in parts)
+        )
+        return self._derive(lambda x: x[index], keeps_rows, hidden=lambda: self._hidden[index])
+
+    def _scaled(self, replay: Callable[[Tensor], Tensor], number: Any, power: int) -> Any:
+        if type(number) not in (int, float) or not 0 < number < math.inf:
+            return replay(self.real_logits())
+        if self._after is None:
+            return self._derive(replay, True, scale=self._scale * number**power)
+        return self._derive(replay, True, after=self._after * number**power)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._scaled(lambda x: x * _real(other), other, 1)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._scaled(lambda x: x / _real(other), other, -1)
+
+    def tanh(self) -> Any:
+        return self._derive(lambda x: x.tanh(), self._after is None, after=1.0)
+
+    def _cross_entropy(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        scale = self._scale * (self._after or 1.0)
+
+        def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            if abs(scale - 1) > 1e-12:
+                hidden, bias = hidden * scale, None if bias is None else bias * scale
+            return linear_cross_entropy(hidden, weight, target, linear_bias=bias, softcap=self._after, **options)
+
+        self._call.is_fused = True
+        # Autocast runs torch's loss in float32.
+        return self._call.run(self._hidden, loss).to(
+            self._dtype if autocast.active_dtype(target) is None else torch.float32
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if isinstance(first, DeferredLogits) and first._real is None:
+            if function is torch.tanh and not kwargs:
+                return first.tanh()
+            if (
+                function is F.cross_entropy
+                and len(args) == 2
+                and first.ndim == 2
+                and _are_labels(args[1], first, kwargs)
+            ):
+                options = {name: kwargs.get(name, default) for name, default in _CROSS_ENTROPY_DEFAULTS.items()}
+                return first._cross_entropy(args[1], options)
+        return function(*_real(args), **{name: _real(value) for name, value in kwargs.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.real_logits(), name)
+
+    __hash__ = object.__hash__
+
+
+def _are_labels(target: Any, logits: DeferredLogits, options: dict[str, Any]) -> bool:
+    fits = type(target) is Tensor and target.dtype is torch.int64 and target.shape == logits.shape[:1]
+    return fits and options.get("size_average") is None and options.get("reduce") is None
+
+
+def _real(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_real(item) for item in value)
+    return value.real_logits() if isinstance(value, DeferredLogits) else value
+
+
+class LogitsError(AttributeError, RuntimeError):
+    """Also an AttributeError, so that libraries which look for a `dtype` or a `to` pass the placeholder by."""
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise LogitsError(
+        f"the logits were never computed, since the loss is fused in training mode with labels: {_ADVICE}"
+    )
+
+
+class AbsentLogits:
+    """`outputs.logits` after a fused loss."""
+
+    __getattr__ = __array__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<no logits, since the loss is fused: {_ADVICE}>"
+
+
+def _on_real_logits(name: str) -> Callable[..., Any]:
+    return lambda self, *args: operator.methodcaller(name, *_real(args))(self.real_logits())
+
+
+for _name in (f"__{name}__" for name in _OPERATORS.split()):
+    if _name not in vars(DeferredLogits):
+        setattr(DeferredLogits, _name, _on_real_logits(_name))
+    if _name not in ("__eq__", "__ne__"):
+        setattr(AbsentLogits, _name, _refuse)

@@ -1,0 +1,199 @@
+"""The rule for a language model's head and loss.
+
+The model's own forward runs, so its shifting, scaling and averaging stay its own. Only the head's call is put
+off: it returns `DeferredLogits`, and runs when they meet a cross-entropy.
+"""
+
+import dataclasses
+import inspect
+import threading
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewire.patching import fusion, layers
+from fusewire.patching.fusion import Fusion
+from fusewire.patching.logits import DeferredLogits, HeadCall
+from fusewire.patching.survey import Survey
+from fusewire.runtime import autocast
+
+_LABELS = ("labels", "targets", "target")
+_LOSS_NAMES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
+
+
+class _Deferring(threading.local):
+    def __init__(self) -> None:
+        # The head whose calls are put off, and the gradient mode of the model's call.
+        self.head: Any = None
+        self.grad_enabled = True
+        self.calls: list[HeadCall] = []
+
+
+_deferring = _Deferring()
+
+
+class LossFusion(Fusion):
+    label = "linear_cross_entropy"
+
+    def __init__(self, path: list[str], labels: str, position: int) -> None:
+        self.path = path
+        self.labels = labels
+        self.position = position
+
+    def _chain(self, module: Any) -> list[Any]:
+        """The modules from the model's child down to its head."""
+        chain = []
+        for name in self.path:
+            chain.append(module := None if module is None else module._modules.get(name))
+        return chain
+
+    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
+        if not module.training or labels is None:
+            return "the loss is fused only in training mode with labels"
+        if getattr(module, "_is_replica", False):
+            return "DataParallel gathers the logits"
+        if vars(module).get("_loss_function") is not None:
+            return "it has been given a loss function of its own"
+        *between, head = self._chain(module)
+        if head is None or not layers.is_linear(head) or not isinstance(fusion.state(head), HeadFusion):
+            return f"{'.'.join(self.path)} has been replaced by a {type(head).__name__}"
+        if layers.global_hooks():
+            return "a global module hook must see its logits"
+        for name, child in zip(self.path, (*between, head), strict=True):
+            reason = layers.child_obstacle(name, child, type(child))
+            if reason is not None and not (child is head and _has_only_sharding_hooks(head)):
+                return reason
+        return None
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        previous = _deferring.head, _deferring.grad_enabled, _deferring.calls
+        calls: list[HeadCall] = []
+        _deferring.head, _deferring.grad_enabled, _deferring.calls = (
+            self._chain(module)[-1],
+            torch.is_grad_enabled(),
+            calls,
+        )
+        try:
+            outputs = _settled(type(module).forward(module, *args, **kwargs))
+        finally:
+            _deferring.head, _deferring.grad_enabled, _deferring.calls = previous
+        if not torch.compiler.is_compiling() and (not calls or any(call.is_computed for call in calls)):
+            self.stepped_aside = "its forward does more with the logits than a cross-entropy"
+        for call in calls:
+            call.close()
+        return outputs
+
+
+def _has_only_sharding_hooks(head: nn.Module) -> bool:
+    is_sharded = any(base.__name__ == "FSDPModule" for base in type(head).__mro__)
+    hooks = len(head._forward_pre_hooks), len(head._forward_hooks), len(head._backward_hooks | head._backward_pre_hooks)
+    return is_sharded and hooks == (1, 1, 0) and not fusion.has_foreign_forward(head)
+
+
+def _settled(value: Any) -> Any:
+    if isinstance(value, DeferredLogits):
+        return value.settled()
+    if isinstance(value, (tuple, list)):
+        items = [_settled(item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    elif isinstance(value, MutableMapping):
+        for key, item in list(value.items()):
+            if (new := _settled(item)) is not item:
+                value[key] = new
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _settled(getattr(value, field.name)))
+    return value
+
+
+def _deferred(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DeferredLogits | None:
+    if kwargs or _deferring.head is not head or _deferring.grad_enabled != torch.is_grad_enabled():
+        return None
+    if fusion.one_tensor_obstacle(args, kwargs) or layers.tensor_obstacle(args[0]):
+        return None
+    hidden = args[0]
+    classes = head.out_features if isinstance(head, nn.Linear) else head.nf
+    _deferring.calls.append(call := HeadCall(head, hidden))
+    return DeferredLogits(call, hidden, classes, autocast.active_dtype(hidden) or hidden.dtype)
+
+
+class HeadFusion(Fusion):
+    label = "head of a fused loss"
+
+    def __init__(self) -> None:
+        self.also = _HeadCallFusion()
+
+    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        return None
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # `torch.compile` comes here without passing `_call_impl`.
+        if (logits := _deferred(module, args, kwargs)) is not None:
+            return logits
+        loss = kwargs.pop("fusewire_loss", None)
+        if loss is None:
+            return type(module).forward(module, *args, **kwargs)
+        hidden: Tensor = args[0]
+        return loss(hidden, layers.weight_of(module), module.bias)
+
+
+class _HeadCallFusion(Fusion):
+    """Puts the call off ahead of the head's hooks, so that FSDP2 sees one call, and not two."""
+
+    method = "_call_impl"
+    label = ""
+
+    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        return None
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        logits = _deferred(module, args, kwargs)
+        return type(module)._call_impl(module, *args, **kwargs) if logits is None else logits
+
+
+def match_all(model: nn.Module, survey: Survey) -> dict[nn.Module, Fusion | str]:
+    """For each innermost module that takes labels and holds a head onto its vocabulary: its fusion, and the head's."""
+    found: dict[nn.Module, Fusion | str] = {}
+    for module in reversed(list(model.modules())):
+        labels = _labels_parameter(module)
+        path = None if labels is None else _head_path(module)
+        if labels is None or path is None or any(inner in found for inner in module.modules()):
+            continue
+        head = module.get_submodule(path)
+        if module in survey.skipped or head in survey.skipped:
+            found[module] = "its loss is not fused, since its head is skipped"
+        elif not layers.is_linear(head) or fusion.has_foreign_forward(head) or fusion.has_foreign_forward(module):
+            found[module] = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
+        elif not _has_cross_entropy(module):
+            found[module] = "its loss is not fused, since its forward shows no cross-entropy"
+        else:
+            found |= {module: LossFusion(path.split("."), *labels), head: HeadFusion()}
+    return found
+
+
+def _labels_parameter(module: nn.Module) -> tuple[str, int] | None:
+    if isinstance(module, torch.jit.ScriptModule) or not module._modules:
+        return None
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None:
+        return None
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    return next(((name, names.index(name)) for name in _LABELS if name in names), None)
+
+
+def _head_path(module: nn.Module) -> str | None:
+    """The last layer with as many outputs as the first embedding has rows."""
+    vocabulary = next((m.num_embeddings for m in module.modules() if isinstance(m, nn.Embedding)), None)
+    outputs = {name: getattr(m, "out_features", getattr(m, "nf", 0)) for name, m in module.named_modules() if name}
+    heads = [name for name, count in outputs.items() if count == vocabulary]
+    outermost = [name for name in heads if not any(name.startswith(f"{other}.") for other in heads)]
+    return outermost[-1] if outermost else None
+
+
+def _has_cross_entropy(module: nn.Module) -> bool:
+    names = inspect.unwrap(type(module).forward).__code__.co_names
+    return bool(_LOSS_NAMES.intersection(names)) or any(type(m) is nn.CrossEntropyLoss for m in module.children())

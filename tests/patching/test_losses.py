@@ -1,0 +1,150 @@
+"""The fused loss of a patched model: the model's own value, whatever it does on the way there."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from accelerate.utils import convert_to_fp32, send_to_device
+
+import fusewire as fw
+from tests.support import architectures, models
+
+
+def both(model, batch):
+    expected = models.loss_and_gradients(model, batch)
+    torch.testing.assert_close(models.loss_and_gradients(fw.patch(model), batch), expected, rtol=1e-4, atol=2e-6)
+    return fw.explain(model).stepped_aside
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"num_items_in_batch": 50},
+        {"num_items_in_batch": torch.tensor(7)},
+        {"shift_labels": torch.arange(18).view(2, 9) % 5, "ignore_index": 3},
+        {"position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 0, 1, 2]] * 2), "use_cache": False},
+        {"attention_mask": torch.tensor([[1] * 9, [1] * 5 + [0] * 4])},
+    ],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_the_models_own_options(extra):
+    assert not both(models.language_model("llama"), models.tokens() | extra)
+
+
+def test_a_tight_cap_on_the_logits():
+    assert not both(models.language_model("gemma2", final_logit_softcapping=0.05), models.tokens())
+
+
+def _masked_in_place(logits):
+    view = logits[:, 1:]
+    logits[..., 0] = -5.0
+    view /= 2
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("finish", "fused"),
+    [
+        (lambda z: 0.3 * z.float().contiguous(), True),
+        (lambda z: torch.tanh(z / 2) * 5 / 3, True),
+        (lambda z: z[..., :, :].flatten(0, 1).to(z.device).reshape((2, 9, 99)), True),
+        (lambda z: z.tanh().tanh(), False),
+        (lambda z: -z * -2, False),
+        (lambda z: z * torch.tensor(2.0) + 1, False),
+        (lambda z: z.log_softmax(-1), False),
+        (lambda z: torch.cat([z[:1], z[1:]]), False),
+        (lambda z: z.view(2, 99, 9).view(2, 9, 99), False),
+        (lambda z: z.half().float(), False),
+        (_masked_in_place, False),
+    ],
+)
+def test_whatever_happens_to_the_logits(finish, fused):
+    model, batch = architectures.LanguageModel(architectures.PlainBlock, finish), models.tokens()
+    assert (not both(model, batch)) == fused
+    assert isinstance(model(**batch)[0], torch.Tensor) != fused
+
+
+def test_logits_read_without_gradients_do_not_cut_the_loss_off():
+    def finish(logits):
+        with torch.no_grad():
+            assert logits.argmax(-1).shape == (2, 9)
+        return logits
+
+    both(architectures.LanguageModel(architectures.PlainBlock, finish), models.tokens())
+
+
+def test_a_custom_autograd_function_never_loses_its_gradient_silently():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits):
+            return logits + logits
+
+    model = fw.patch(architectures.LanguageModel(architectures.PlainBlock, Doubled.apply))
+    with pytest.raises(RuntimeError, match=r"custom autograd function.*fuse_loss=False"):
+        model(**models.tokens())
+
+
+@pytest.mark.parametrize(
+    "use", [lambda z: z.shape, lambda z: z[0], lambda z: z * 2, lambda z: 1 + z, lambda z: torch.argmax(z, -1), list]
+)
+def test_the_placeholder_says_how_to_get_the_logits(use):
+    outputs = fw.patch(models.language_model("llama"))(**models.tokens())
+    with pytest.raises(RuntimeError, match="fuse_loss=False"):
+        use(outputs.logits)
+
+
+def test_the_placeholder_passes_through_accelerate():
+    outputs = fw.patch(models.language_model("llama").bfloat16())(**models.tokens())
+    assert "fuse_loss=False" in repr(send_to_device(convert_to_fp32(outputs), "cpu").logits)
+
+
+def test_logits_are_real_in_evaluation_without_labels_or_on_request():
+    model, batch = models.language_model("llama"), models.tokens()
+    expected = model(**batch).logits
+    torch.testing.assert_close(fw.patch(model)(batch["input_ids"]).logits, expected)
+    torch.testing.assert_close(model.eval()(**batch).logits, expected)
+    torch.testing.assert_close(fw.patch(model.train(), fuse_loss=False)(**batch).logits, expected)
+    torch.testing.assert_close(fw.patch(model, skip="lm_head")(**batch).logits, expected)
+    torch.testing.assert_close(fw.patch(model)._replicate_for_data_parallel()(**batch).logits, expected)
+
+
+def test_tuples_and_positional_labels():
+    model, ids = fw.patch(models.language_model("llama")), models.tokens()["input_ids"]
+    loss, logits, *_ = model(ids, None, None, None, None, ids, return_dict=False)
+    assert loss.requires_grad
+    assert "fuse_loss=False" in repr(logits)
+
+
+def test_a_hook_on_the_head_gets_the_logits():
+    model = models.language_model("bert")
+    model.cls.predictions.register_forward_hook(lambda module, args, logits: logits * isinstance(logits, torch.Tensor))
+    assert both(model, models.tokens())[""] == "predictions has a hook"
+
+
+def test_a_loss_function_of_the_users_own_gets_the_logits():
+    model = models.language_model("llama")
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    assert "loss function of its own" in both(model, models.tokens())[""]
+
+
+def test_resized_embeddings():
+    model, batch = models.language_model("gpt2"), models.tokens()
+    patched = fw.patch(copy.deepcopy(model))
+    for resized in (model, patched):
+        torch.manual_seed(1)
+        resized.resize_token_embeddings(130, mean_resizing=False)
+    torch.testing.assert_close(*(models.loss_and_gradients(m, batch) for m in (patched, model)), rtol=1e-4, atol=2e-6)
+
+
+def test_a_classifier_keeps_its_logits():
+    model = transformers.AutoModelForSequenceClassification.from_config(models.language_model("bert").config)
+    outputs = fw.patch(model)(models.tokens()["input_ids"], labels=torch.tensor([0, 1]))
+    assert outputs.logits.shape == (2, 2)
+
+
+def test_a_failed_forward_leaves_the_head_as_it_was():
+    model = fw.patch(models.language_model("llama"))
+    with pytest.raises(IndexError):
+        model(**models.tokens() | {"labels": torch.full((2, 9), 99)})
+    assert isinstance(model.lm_head(torch.ones(32)), torch.Tensor)
