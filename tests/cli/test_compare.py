@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from fusewire.bench import compare
+from fusewire.bench.data import TextBatches
 from tests.support import models
 
 QUICK = ("--steps", 4, "--batch-size", 2, "--length", 32, "--device", "cpu")
@@ -49,6 +51,10 @@ def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
         (["vit-h", "--text", "short"], "trains on images"),
         (["gpt2", "--length", 5000], "--length must be at most 1024"),
         (["--precision", "int4"], "--precision must be one of"),
+        (["--precision", "int8,int4"], "--precision must be one of"),
+        (["--against", "apex"], "--against takes eager, compile,"),
+        (["--profile", "--device", "cpu"], "--profile needs a GPU"),
+        (["vit-h", "--vary-lengths"], "trains on images"),
         (["--device", "gpu"], "--device gpu cannot be used"),
         (["--device", "meta"], "--device meta cannot be used"),
         (["--out", "short"], "exists already"),
@@ -72,3 +78,21 @@ def test_without_transformers_it_names_the_extra(fusewire, monkeypatch):
     done = fusewire("compare")
     assert done.status == 2
     assert "pip install 'fusewire[transformers]'" in done.err
+
+
+def test_peers_precisions_lora_and_varying_lengths(fusewire):
+    options = ("--against", "liger", "--precision", "none,int8", "--lora", 4, "--vary-lengths", "--out", "run.jsonl")
+    done = fusewire("compare", "tiny", *QUICK, *options)
+    assert done.status == 0, done.err
+    row = json.loads(Path("run.jsonl").read_text())
+    assert row["case"] == "tiny 2x32 LoRA 4 varying lengths"
+    statuses = {name: entry["status"] for name, entry in row["contenders"].items()}
+    assert statuses == {"eager": "ok", "liger": "unsupported", "fusewire": "ok", "fusewire int8": "ok"}
+    assert "it needs a GPU" in done.out
+
+
+def test_varying_lengths_never_repeat_and_masked_batches_hide_their_labels():
+    batches = TextBatches(list(range(2, 9000)), 2, 256, masked=True, vary_lengths=True)
+    assert sorted(batches(step, "cpu")["input_ids"].shape[1] for step in range(16)) == list(range(136, 257, 8))
+    batch = batches(0, "cpu")
+    assert torch.equal(batch["input_ids"] == 1, batch["labels"] != -100)

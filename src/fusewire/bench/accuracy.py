@@ -37,7 +37,10 @@ def truth(
     """`evaluate` in float64, some rows at a time so that large cases fit."""
     first = next(iter(inputs.values()))
     count = len(first) if first.ndim > 1 else 0
-    step = max(1, _TRUTH_ELEMENTS * count // max(first.numel(), 1))
+    # A product's result may be far wider than its input.
+    features = max((max(inputs[name].shape, default=1) for name in parameters if name in inputs), default=1)
+    growth = max(features // (8 * max(first.shape[-1], 1)), 1)
+    step = max(1, _TRUTH_ELEMENTS * count // max(first.numel() * growth, 1))
     pieces = []
     for rows in [slice(start, start + step) for start in range(0, count, step)] or [slice(None)]:
         wide = {
@@ -52,7 +55,7 @@ def truth(
     for key in list(pieces[0]):
         parts = [piece.pop(key) for piece in pieces]
         is_sum = key.removeprefix("d ") in parameters or parts[0].ndim == 0
-        joined[key] = torch.stack(parts).sum(0) if is_sum else torch.cat(parts)
+        joined[key] = sum(parts[1:], parts[0]) if is_sum else torch.cat(parts)
     return joined
 
 
@@ -72,6 +75,10 @@ class Size:
         return Size(largest, typical) if math.isfinite(typical) else Size(math.inf, math.inf)
 
 
+def _judged(exact: Results, forward_only: bool) -> list[tuple[str, Tensor]]:
+    return [(key, value) for key, value in exact.items() if not forward_only or key.startswith("output")]
+
+
 class Judge:
     """Holds results to the tolerance rule, given the truth and plain PyTorch's results in the same dtype.
 
@@ -84,10 +91,10 @@ class Judge:
         self._sizes = {key: Size.of(value) for key, value in exact.items()}
         self._least = least or {}
 
-    def assess(self, results: Results) -> tuple[float, list[str]]:
+    def assess(self, results: Results, forward_only: bool = False) -> tuple[float, list[str]]:
         """The worst relative error, and a line for each result that breaks the rule."""
         worst, faults = 0.0, []
-        for key, exact in self._exact.items():
+        for key, exact in _judged(self._exact, forward_only):
             found = results[key]
             if found.shape != exact.shape:
                 return math.inf, [f"{key} has shape {tuple(found.shape)}, not {tuple(exact.shape)}"]
@@ -127,9 +134,9 @@ class QuantizedJudge:
     def __init__(self, exact: Results, emulated: Results, bound: float, independent: bool) -> None:
         self._exact, self._emulated, self._bound, self._independent = exact, emulated, bound, independent
 
-    def assess(self, results: Results) -> tuple[float, list[str]]:
+    def assess(self, results: Results, forward_only: bool = False) -> tuple[float, list[str]]:
         worst, faults = 0.0, []
-        for key, exact in self._exact.items():
+        for key, exact in _judged(self._exact, forward_only):
             found, emulated = results[key], self._emulated[key]
             if found.shape != exact.shape:
                 return math.inf, [f"{key} has shape {tuple(found.shape)}, not {tuple(exact.shape)}"]

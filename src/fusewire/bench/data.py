@@ -12,6 +12,9 @@ from fusewire.bench.errors import UsageError, first_line
 from fusewire.bench.models import Recipe
 
 _IMAGE_CLASSES = 16
+_MASKED_SHARE, _MASK_TOKEN, _IGNORED = 0.15, 1, -100
+# Varying lengths are padded to this, as data collators do for tensor cores.
+_LENGTH_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -21,14 +24,30 @@ class TextBatches:
     tokens: list[int]
     batch_size: int
     length: int
+    masked: bool = False
+    vary_lengths: bool = False
+
+    def length_at(self, step: int) -> int:
+        """Varying lengths start at the full one, and take every value down to half of it before one returns."""
+        lengths = range(self.length, self.length // 2, -_LENGTH_MULTIPLE)
+        if not self.vary_lengths or step <= 0:
+            return self.length
+        order = [0, *(1 + torch.randperm(len(lengths) - 1, generator=torch.Generator().manual_seed(0))).tolist()]
+        return lengths[order[step % len(lengths)]]
 
     def __call__(self, step: int, device: torch.device) -> dict[str, Tensor]:
         split = len(self.tokens) - max(len(self.tokens) // 10, self.length)
         first, end = (split, len(self.tokens)) if step < 0 else (0, split)
         generator = torch.Generator().manual_seed(step % 2**30)
         starts = torch.randint(first, end - self.length + 1, (self.batch_size,), generator=generator).tolist()
-        ids = torch.tensor([self.tokens[start : start + self.length] for start in starts]).to(device)
-        return {"input_ids": ids, "labels": ids}
+        length = self.length_at(step)
+        ids = torch.tensor([self.tokens[start : start + length] for start in starts])
+        if not self.masked:
+            return dict.fromkeys(("input_ids", "labels"), ids.to(device))
+        hidden = torch.rand(ids.shape, generator=generator) < _MASKED_SHARE
+        hidden[0, 0] = True  # A batch without labels would have no loss.
+        inputs, labels = ids.masked_fill(hidden, _MASK_TOKEN), ids.masked_fill(~hidden, _IGNORED)
+        return {"input_ids": inputs.to(device), "labels": labels.to(device)}
 
 
 @dataclass(frozen=True)
@@ -68,7 +87,7 @@ def batches_for(recipe: Recipe, config: Any, path: Path | None) -> Batches:
         raise UsageError(
             f"--text {path} has {len(tokens)} tokens, and sequences of {recipe.length} need {2 * recipe.length}"
         )
-    return TextBatches(tokens, recipe.batch_size, recipe.length)
+    return TextBatches(tokens, recipe.batch_size, recipe.length, recipe.task == "masked", recipe.vary_lengths)
 
 
 def _pretrained_tokens(model: str, source: str) -> list[int]:

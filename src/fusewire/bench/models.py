@@ -1,5 +1,6 @@
 """The models that `compare` trains: presets with random weights, and pretrained language models."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,10 +26,17 @@ class Recipe:
     steps: int = 50
     poly_norm: bool = False
     seed: int = 0
+    # "causal" or "masked" language modelling, or "images".
+    task: str = "causal"
+    # Off in most recipes, so that two runs can be compared step by step.
+    dropout: bool = False
+    # The rank of LoRA adapters on all the blocks' layers, or 0 to train the whole model.
+    lora: int = 0
+    vary_lengths: bool = False
 
     @property
     def images(self) -> bool:
-        return self.source == "vit" and self.config is not None
+        return self.task == "images"
 
 
 def _transformer(width: int, hidden: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -49,11 +57,17 @@ def _llama(width: int, hidden: int, layers: int, heads: int, vocabulary: int, ti
     )
 
 
+_FAMILIES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "images": "AutoModelForImageClassification",
+}
 _BF16 = torch.bfloat16
 _LLAMA_TINY = _llama(256, 768, 4, 4, 4096, tied=True)
 _LLAMA_WIDE = _llama(1280, 3584, 3, 20, 8192, tied=True) | {"num_key_value_heads": 20}
 _LLAMA_1B = _llama(2048, 8192, 16, 32, 128256, tied=True)
 _VIT_H = _transformer(1280, 5120, 32, 16, patch_size=14, image_size=224, num_labels=1000)
+_BERT_LARGE = _transformer(1024, 4096, 24, 16)
 PRESETS = {
     recipe.name: recipe
     for recipe in (
@@ -63,7 +77,8 @@ PRESETS = {
         # Short and wide, so that every layer of its blocks is large enough for 8 bits.
         Recipe("learning", "llama", 4, 512, _LLAMA_WIDE, autocast=_BF16, learning_rate=4e-4, steps=1000),
         Recipe("gpt2", "gpt2", 16, 1024, {}, autocast=torch.float16),
-        Recipe("vit-h", "vit", 96, 257, _VIT_H, autocast=_BF16, learning_rate=1e-5),
+        Recipe("vit-h", "vit", 96, 257, _VIT_H, autocast=_BF16, learning_rate=1e-5, task="images"),
+        Recipe("bert-large", "bert", 32, 512, _BERT_LARGE, autocast=_BF16, task="masked", dropout=True),
         Recipe("llama-1b", "llama", 8, 2048, _LLAMA_1B, _BF16),
         Recipe("llama-8b-8l", "llama", 4, 4096, _llama(4096, 14336, 8, 32, 128256, tied=False), _BF16),
         # Half of llama-1b's batch, since eager PolyNorm's intermediates would not fit in 80 GB.
@@ -100,7 +115,6 @@ def recipe_for(model: str | None, device: torch.device) -> Recipe:
 
 
 def load_config(recipe: Recipe) -> Any:
-    """The model's configuration with dropout off, so that two runs can be compared step by step."""
     import transformers
 
     if recipe.config is not None:
@@ -116,7 +130,7 @@ def load_config(recipe: Recipe) -> Any:
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UsageError(f"model {recipe.source!r} is a {config.model_type}, not a causal language model")
     for name, value in config.to_dict().items():
-        if "drop" in name and isinstance(value, float):
+        if "drop" in name and isinstance(value, float) and not recipe.dropout:
             setattr(config, name, 0.0)
     config.use_cache = False
     return config
@@ -127,7 +141,7 @@ def build(recipe: Recipe, device: torch.device) -> nn.Module:
     import transformers
 
     config = load_config(recipe)
-    family = transformers.AutoModelForImageClassification if recipe.images else transformers.AutoModelForCausalLM
+    family = getattr(transformers, _FAMILIES[recipe.task])
     torch.manual_seed(recipe.seed)
     if recipe.config is None:
         try:
@@ -141,3 +155,16 @@ def build(recipe: Recipe, device: torch.device) -> nn.Module:
             for layer in model.model.layers:
                 layer.mlp.act_fn = EagerPolyNorm().to(recipe.dtype)
     return model.train()
+
+
+def with_adapters(model: Any, recipe: Recipe) -> nn.Module:
+    """The adapters are in the model's own dtype, which is fastest for every contender."""
+    if not recipe.lora:
+        return model
+    import peft
+
+    torch.manual_seed(recipe.seed)
+    config = peft.LoraConfig(r=recipe.lora, lora_alpha=2 * recipe.lora, target_modules="all-linear")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT finds GPT-2's weight layout by itself.
+        return peft.get_peft_model(model, config, autocast_adapter_dtype=False)

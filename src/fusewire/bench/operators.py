@@ -1,12 +1,10 @@
 """Measuring one case of an operator: check every contender's results, then time them."""
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
 import math
-import multiprocessing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +23,9 @@ from fusewire.runtime import backends
 _HOST_BOUND_ELEMENTS = 2**17
 # The memory that a case takes, with its float64 truth and eager's intermediates.
 _BYTES_PER_ELEMENT, _BYTES_PER_PARAMETER = 96, 24
+
+# The contenders that this process has compiled ahead.
+_warmed: dict[Case, dict[str, Callable[..., Any]]] = {}
 
 
 def measure(case: Case | ListCase, device: torch.device, against: Sequence[str]) -> Row:
@@ -65,8 +66,6 @@ def _our_specs(case: Case) -> dict[str, Spec]:
 
 
 def _contenders(case: Case, device: torch.device, against: Sequence[str]) -> dict[str, Callable[..., Any]]:
-    if any(peer in peers.COMPILED_PEERS for peer in against):
-        peers.forget_compilations()
     theirs = {peer: peers.implementation(peer, case, device) for peer in against}
     ours = {name: spec.fused for name, spec in _our_specs(case).items()}
     return ours | {name: function for name, function in theirs.items() if function is not None}
@@ -94,7 +93,8 @@ def _check(
         judge = accuracy.judge_for(spec, inputs, grads, exact) if spec and spec.emulation else plain
         try:
             # Some peers overwrite the incoming gradients.
-            error, faults = judge.assess(accuracy.evaluate(function, inputs, [grad.clone() for grad in grads]))
+            incoming = None if name in peers.FORWARD_PEERS else [grad.clone() for grad in grads]
+            error, faults = judge.assess(accuracy.evaluate(function, inputs, incoming), forward_only=incoming is None)
         except Exception as failure:
             # Of ours, only a precision that the hardware lacks may fail.
             if spec is not None and not (spec.emulation and isinstance(failure, ValueError)):
@@ -109,10 +109,12 @@ def _check(
 
 def _measure(case: Case, device: torch.device, against: Sequence[str]) -> dict[str, Row]:
     inputs, grads = _build(case, device)
-    functions = _contenders(case, device, against)
+    functions = _warmed.pop(case, None) or _contenders(case, device, against)
     entries = _check(case, functions, inputs, grads)
     stages = {
-        name: _stages(functions[name], inputs, [grad.clone() for grad in grads] if name == "liger" else grads)
+        name: _stages(functions[name], inputs, [grad.clone() for grad in grads] if name == "liger" else grads)[
+            : 1 if name in peers.FORWARD_PEERS else None
+        ]
         for name, entry in entries.items()
         if entry["status"] == "ok" or (entry["status"] == "wrong" and not is_ours(name))
     }
@@ -164,25 +166,17 @@ def _peak_bytes(stages: timing.Stages, device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def compile_ahead(
-    cases: Sequence[Case | ListCase], device: torch.device, against: Sequence[str], jobs: int
-) -> Iterator[None]:
-    """Fill the compilers' disk caches from `jobs` processes, yielding once per case. Nothing is timed meanwhile."""
-    with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_warm, case, device, against) for case in cases]
-        for _ in concurrent.futures.as_completed(futures):
-            yield
-
-
-def _warm(case: Case | ListCase, device: torch.device, against: Sequence[str]) -> None:
+def warm(case: Case | ListCase, device: torch.device, against: Sequence[str]) -> None:
+    """Compile a case's contenders, and keep them for its `measure`."""
     if isinstance(case, ListCase):
         return
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = 1
-    compiling = [peer for peer in against if peer in (*peers.COMPILED_PEERS, "liger")]
-    for function in _contenders(case, device, compiling).values():
-        with contextlib.suppress(Exception):  # `measure` meets the same failure, and reports it.
-            accuracy.evaluate(function, *_build(case, device))
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+    _warmed[case] = _contenders(case, device, against)
+    for name, function in _warmed[case].items():
+        if is_ours(name) or name in (*peers.COMPILED_PEERS, "liger"):
+            with contextlib.suppress(Exception):  # `measure` meets the same failure, and reports it.
+                accuracy.evaluate(function, *_build(case, device))
+            if device.type == "cuda":
+                torch.cuda.empty_cache()

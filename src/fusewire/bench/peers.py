@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.bench.case import Case
+from fusewire.blocks.linear_loss.cases import labelled
 
-PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard")
+PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard", "chunked", "onnxruntime")
 COMPILED_PEERS = ("compile", "torchao")
 # These compute in 8 bits by recipes of their own, so their error is reported and not judged.
 QUANTIZED_PEERS = ("torchao",)
+FORWARD_PEERS = ("onnxruntime",)
+_compilations = itertools.count()
 
 
 def implementation(peer: str, case: Case, device: torch.device) -> Callable[..., Any] | None:
     """The peer's function for this case, or None where it has none or is not installed."""
     spec, on_gpu = case.spec, device.type == "cuda"
-    is_mlp = spec.products > 1
+    is_mlp = "_mlp" in spec.name
     if peer == "eager":
         return spec.eager
     if peer == "compile":
@@ -31,6 +36,11 @@ def implementation(peer: str, case: Case, device: torch.device) -> Callable[...,
         return _cublaslt_epilogue(case, device)
     if peer == "torchao" and on_gpu and is_mlp and (case.precisions or spec.emulation) and _installed("torchao"):
         return _compiled(functools.partial(spec.eager, linear=_torchao_linear()))
+    if peer == "chunked" and spec.name.startswith("linear_cross_entropy") and hasattr(F, "linear_cross_entropy"):
+        options = torch.nn.LinearCrossEntropyOptions()  # type: ignore[attr-defined,unused-ignore]
+        return labelled(functools.partial(F.linear_cross_entropy, options=options), _reduction(spec.name))  # type: ignore[attr-defined,unused-ignore]
+    if peer == "onnxruntime" and spec.name == "layer_norm" and not on_gpu and case.dtype is torch.float32:
+        return _onnx_layer_norm(case) if _installed("onnxruntime") and _installed("onnx") else None
     if peer == "my_standard" and is_mlp:
         return functools.partial(spec.eager, linear=_custom_function_linear)
     return None
@@ -40,18 +50,29 @@ def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def forget_compilations() -> None:
-    """Call between cases: Dynamo falls back to eager, silently, once it has seen a few shapes."""
-    torch.compiler.reset()
+def _reduction(name: str) -> str:
+    return name.partition(".")[2] or "sum"
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(**inputs: Tensor) -> Any:
+        return function(**inputs)
+
+    # Code of its own for each case: Dynamo gives up on a function once it has seen a few shapes.
+    call.__code__ = call.__code__.replace(co_name=f"case_{next(_compilations)}")
     # Tuning is never read back from disk, where a busy GPU may have left a poor choice.
-    return torch.compile(function, dynamic=False, fullgraph=True, options={"autotune_local_cache": False})
+    return torch.compile(call, dynamic=False, fullgraph=True, options={"autotune_local_cache": False})
 
 
 def _liger(name: str) -> Callable[..., Any] | None:
     from liger_kernel.transformers import functional as liger
+
+    loss = liger.liger_fused_linear_cross_entropy
+    # Chunks about as large as ours, where it can be asked for them.
+    chunks = {"chunk_mem_const": 16} if "chunk_mem_const" in inspect.signature(loss).parameters else {}
+
+    def linear_loss(input: Tensor, weight: Tensor, target: Tensor, linear_bias: Any, reduction: str) -> Tensor:
+        return loss(input, weight, target, linear_bias, reduction=reduction, **chunks)
 
     # Its defaults overwrite the incoming gradient, which saves it an allocation.
     functions: dict[str, Callable[..., Any]] = {
@@ -59,8 +80,32 @@ def _liger(name: str) -> Callable[..., Any] | None:
         "layer_norm": lambda input, weight, bias: liger.liger_layer_norm(input, weight, bias, 1e-5),
         "rms_norm": lambda input, weight: liger.liger_rms_norm(input, weight, 1e-5),
         "add_rms_norm": lambda input, residual, weight: liger.liger_fused_add_rms_norm(input, residual, weight, 1e-5),
+        "linear_cross_entropy": labelled(linear_loss, "sum"),
     }
     return functions.get(name)
+
+
+def _onnx_layer_norm(case: Case) -> Callable[..., Tensor]:
+    import onnx
+    import onnxruntime
+
+    def declared(name: str, shape: Any) -> Any:
+        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+    inputs = [declared(name, given.shape) for name, given in case.inputs.items()]
+    node = onnx.helper.make_node("LayerNormalization", list(case.inputs), ["y"], axis=-1, epsilon=1e-5)
+    graph = onnx.helper.make_graph([node], "layer_norm", inputs, [declared("y", case.shape)])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads spin within a call, but would go on taking the next contender's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+    def call(**tensors: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {name: t.detach().numpy() for name, t in tensors.items()})[0])
+
+    return call
 
 
 def _cublaslt_epilogue(case: Case, device: torch.device) -> Callable[..., Tensor]:

@@ -56,6 +56,7 @@ _TRAINED: dict[str, Rule] = {
     **dict.fromkeys(("step_ms", "tokens_per_second", "first_step_seconds"), _positive),
     "losses": _list_of(_optional(_number)),
     "held_out_loss": _optional(_number),
+    "kernel_ms": _optional(lambda value: isinstance(value, dict) and all(map(_number, value.values()))),
 }
 
 

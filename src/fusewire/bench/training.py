@@ -1,5 +1,6 @@
 """One contender's training run."""
 
+import contextlib
 import statistics
 import sys
 import time
@@ -9,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.bench import models, updates
+from fusewire.bench import kernel_kinds, models, training_peers, updates
 from fusewire.bench.data import Batches
 from fusewire.bench.models import Recipe
-from fusewire.bench.results import OURS
+from fusewire.bench.results import OURS, is_ours
 from fusewire.bench.timing import synchronize
 from fusewire.patching import explain, patch
 
 _WARMUP_SHARE = 0.4
+# Left out of the timing. `torch.compile` compiles again on the second length that it meets.
+_UNSTEADY_STEPS = 2
 
 
 def train(
@@ -26,18 +29,24 @@ def train(
     device: torch.device,
     precision: str | None,
     on_step: Callable[[float], None],
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Train with AdamW and clipping, and return the measurements."""
-    model = models.build(recipe, device)
+    ours, model = is_ours(contender), models.build(recipe, device)
+    if not ours:
+        training_peers.before_adapters(contender, model, recipe)
+    model = models.with_adapters(model, recipe)
     synchronize(device)
     start = time.perf_counter()
-    if contender == OURS:
+    if ours:
         patch(model, precision=precision)
+    else:
+        training_peers.after_adapters(contender, model, recipe)
     setup_seconds = time.perf_counter() - start
 
     optimizer, scaler, update = updates.build(
-        OURS if contender == OURS else "torch fused",
-        list(model.parameters()),
+        OURS if ours else "torch fused",
+        [parameter for parameter in model.parameters() if parameter.requires_grad],
         scales=recipe.autocast is torch.float16,
         lr=recipe.learning_rate,
         betas=(0.9, 0.95),
@@ -47,18 +56,23 @@ def train(
         with torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None):
             return model(**batch).loss
 
-    losses, seconds = [], []
-    for step in range(recipe.steps):
-        for group in optimizer.param_groups:
-            group["lr"] = recipe.learning_rate * _schedule(step, recipe.steps)
-        batch = batches(step, device)
-        synchronize(device)
-        start = time.perf_counter()
+    def run(batch: dict[str, Tensor]) -> Tensor:
         loss = loss_of(batch)
         scaler.scale(loss).backward()
         update()
         optimizer.zero_grad()
         synchronize(device)
+        return loss.detach()
+
+    losses, seconds, tokens = [], [], []
+    for step in range(recipe.steps):
+        for group in optimizer.param_groups:
+            group["lr"] = recipe.learning_rate * _schedule(step, recipe.steps)
+        batch = batches(step, device)
+        tokens.append(batch["input_ids"].numel() if "input_ids" in batch else recipe.batch_size * recipe.length)
+        synchronize(device)
+        start = time.perf_counter()
+        loss = run(batch)
         seconds.append(time.perf_counter() - start)
         losses.append(loss.item())
         on_step(losses[-1])
@@ -66,13 +80,13 @@ def train(
     peak_bytes = _peak_bytes(device)
     report = explain(model)
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), _uncompiled(ours):
         held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(1 + recipe.steps // 50))
-    steady = seconds[min(2, len(seconds) - 1) :]
-    step_seconds = statistics.median(steady)
-    return {
+    steady = slice(min(_UNSTEADY_STEPS, recipe.steps - 1), None)
+    step_seconds = (statistics.fmean if recipe.vary_lengths else statistics.median)(seconds[steady])
+    found: dict[str, Any] = {
         "step_ms": 1e3 * step_seconds,
-        "tokens_per_second": recipe.batch_size * recipe.length / step_seconds,
+        "tokens_per_second": statistics.fmean(tokens[steady]) / step_seconds,
         "peak_bytes": peak_bytes,
         "first_step_seconds": setup_seconds + seconds[0],
         "losses": losses,
@@ -80,6 +94,15 @@ def train(
         "fused_modules": len(report.fused),
         "layers_in_8_bits": sum(label == f"linear ({precision})" for label in report.fused.values()),
     }
+    if profile:
+        model.train()
+        found["kernel_ms"] = kernel_kinds.by_kind(lambda: run(batch))
+    return found
+
+
+def _uncompiled(ours: bool) -> Any:
+    """Evaluation would make a compiled peer compile again, for nothing that is measured."""
+    return contextlib.nullcontext() if ours else torch.compiler.set_stance("force_eager")
 
 
 def _schedule(step: int, steps: int) -> float:

@@ -1,11 +1,12 @@
 """`fusewire bench`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fusewire.bench import cases, machine, operators, peers, results
+from fusewire.bench import cases, machine, operators, peers, results, workers
 from fusewire.bench.reports import tables
 from fusewire.bench.reports.escaping import printable
 from fusewire.cli import display, options
@@ -44,14 +45,15 @@ def bench(
         return
 
     rows = []
-    with results.writer(out, overwrite) as write:
+    with results.writer(out, overwrite) as write, contextlib.ExitStack() as stack:
+        measure = None
         if jobs > 1:
             with display.progress("compiling", len(chosen)) as advance:
-                for _ in operators.compile_ahead(chosen, chosen_device, chosen_peers, jobs):
-                    advance("")
+                ahead = workers.compiled_ahead(chosen, chosen_device, chosen_peers, jobs, lambda: advance(""))
+                measure = stack.enter_context(ahead)
         with display.progress("measuring", len(chosen)) as advance:
-            for case in chosen:
-                rows.append(operators.measure(case, chosen_device, chosen_peers))
+            for index, case in enumerate(chosen):
+                rows.append(measure(index) if measure else operators.measure(case, chosen_device, chosen_peers))
                 write(rows[-1])
                 advance(case.name)
     for table in tables.tables_of(rows):

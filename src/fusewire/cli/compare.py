@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fusewire.bench import compare as comparing
-from fusewire.bench import machine, results
+from fusewire.bench import machine, results, training_peers
 from fusewire.bench.errors import UsageError
 from fusewire.bench.models import PRESETS
 from fusewire.bench.reports import tables
@@ -24,32 +24,45 @@ def compare(
     steps: Annotated[int | None, typer.Option(min=1, help="Training steps.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Sequences or images per step.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Tokens per sequence.")] = None,
-    precision: Annotated[str | None, typer.Option(help="int8, fp8 or fp8-all, for fusewire's side.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="For fusewire's side: none, int8, fp8 or fp8-all, or several with commas.")
+    ] = None,
+    against: Annotated[
+        str, typer.Option(help=f"The peers to train too: {', '.join(training_peers.PEERS)}. Eager always runs.")
+    ] = "eager",
+    lora: Annotated[int | None, typer.Option(min=1, max=4096, metavar="RANK", help="Train LoRA adapters.")] = None,
+    vary_lengths: Annotated[bool, typer.Option("--vary-lengths", help="A new sequence length on every step.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Also give GPU time by kind of kernel.")] = False,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="The seed of a preset's weights.")] = None,
     device: options.Device = None,
     out: options.Out = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a model with and without fusewire from the same weights. Fails if the losses part."""
+    peers = options.names("--against", f"eager,{against}", training_peers.PEERS)
     with results.writer(out, overwrite) as write:
         comparison = comparing.prepare(
             model,
             machine.pick_device(device),
             text,
             precision,
+            profile,
             steps=steps,
             batch_size=batch_size,
             length=length,
             seed=seed,
+            lora=lora,
+            vary_lengths=vary_lengths,
         )
-        names, contenders = ("eager", results.OURS), {}
+        names, contenders = (*peers, *comparison.precisions), {}
         with comparing.runners(comparison, names) as run:
             for name in names:
                 with display.progress(name, comparison.recipe.steps) as advance:
                     contenders[name] = run(name, lambda loss: advance(f"loss {loss:.4f}"))
         row = comparing.row(comparison, contenders)
         write(row)
-    display.show(tables.tables_of([row])[0])
+    for table in tables.tables_of([row]):
+        display.show(table)
 
     gap = comparing.loss_gap(contenders)
     if gap is None and contenders["eager"]["status"] != "ok":

@@ -25,7 +25,7 @@ def ours(row: Row) -> dict[str, Row]:
 def speed_up(row: Row, entry: Row) -> float | None:
     """Over the fastest peer that computes in the case's own dtype."""
     others = {n: e for n, e in row["contenders"].items() if not is_ours(n) and n not in ("floor", *QUANTIZED_PEERS)}
-    times = [total(other) for other in others.values() if "forward" in other]
+    times = [total(other) for other in others.values() if all((key in other) == (key in entry) for key in PASSES)]
     return min(times) / total(entry) if times else None
 
 

@@ -42,6 +42,10 @@ def _times(name: str, keys: Sequence[str]) -> Column:
     return column
 
 
+def _mebibytes(name: str) -> Column:
+    return lambda row: figure(size / 2**20) if (size := row["contenders"].get(name, {}).get("peak_bytes")) else ""
+
+
 def _of_ours(text: Callable[[Row, Row], str], only_first: bool = False) -> Column:
     def column(row: Row) -> str:
         timed = figures.ours(row)
@@ -107,6 +111,9 @@ def _operator_tables(operator: str, device: str, rows: Sequence[Row]) -> Iterato
         columns = case | {name: _times(name, ("with_host",)) for name in names}
         columns["speed-up"] = _against("torch fused", lambda entry: entry.get("with_host", {}).get("us"))
         yield _table(f"{operator}, with the host's time and new gradients on every step: µs", walled, columns, [])
+    if operator.startswith("linear_cross_entropy") and any("peak_bytes" in row["contenders"][OURS] for row in rows):
+        columns = case | {name: _mebibytes(name) for name in names}
+        yield _table(f"{operator}: peak MiB beyond the inputs, gradients included", rows, columns, [])
     if varied := [row for row in rows if "varying_rows" in row["contenders"][OURS]]:
         columns = case | {
             "speed-up over eager, new row count on every call": _against(
@@ -117,28 +124,41 @@ def _operator_tables(operator: str, device: str, rows: Sequence[Row]) -> Iterato
         yield _table(f"{operator}, back to back and in memory", varied, columns, [])
 
 
-def _training_table(row: Row) -> Table:
-    eager, lines = row["contenders"]["eager"], []
-    for name, entry in row["contenders"].items():
-        if entry["status"] != "ok":
-            lines.append([name, entry["status"], *[""] * 5])
-            continue
-        losses = (entry["losses"][0], entry.get("held_out_loss"))
-        lines.append(
-            [
-                name,
-                f"{entry['tokens_per_second']:,.0f}",
-                _ratio(eager["step_ms"] / entry["step_ms"] if eager["status"] == "ok" else None),
-                f"{entry['peak_bytes'] / 2**30:.2f}" if entry.get("peak_bytes") else "",
-                f"{entry['first_step_seconds']:.2f}",
-                *("not finite" if loss is None else f"{loss:.4f}" for loss in losses),
-            ]
-        )
-    header = ["run", "tokens/s", "speed", "peak GiB", "first step, s", "first loss", "final loss"]
+def _training_tables(row: Row) -> Iterator[Table]:
+    runs = [{"name": name, **entry} for name, entry in row["contenders"].items()]
+    finished = [run for run in runs if run["status"] == "ok"]
+    eager = next((run["step_ms"] for run in finished if run["name"] == "eager"), None)
+    peers = [run["step_ms"] for run in finished if not is_ours(run["name"])]
+
+    def loss(value: float | None) -> str:
+        return "not finite" if value is None else f"{value:.4f}"
+
+    measures: dict[str, Column] = {
+        "step, ms": lambda run: figure(run["step_ms"]),
+        "speed": lambda run: _ratio(eager and eager / run["step_ms"]),
+        "over the fastest peer": lambda run: (
+            _ratio(min(peers) / run["step_ms"]) if peers[1:] and is_ours(run["name"]) else ""
+        ),
+        "peak GiB": lambda run: f"{run['peak_bytes'] / 2**30:.2f}" if run.get("peak_bytes") else "",
+        "first step, s": lambda run: f"{run['first_step_seconds']:.2f}",
+        "first loss": lambda run: loss(run["losses"][0]),
+        "final loss": lambda run: loss(run.get("held_out_loss")),
+    }
+    columns: dict[str, Column] = {
+        "run": lambda run: run["name"],
+        "tokens/s": lambda run: f"{run['tokens_per_second']:,.0f}" if run in finished else run["status"],
+    }
+    for name, measure in measures.items():
+        columns[name] = lambda run, measure=measure: measure(run) if run in finished else ""  # type: ignore[misc]
     notes = [f"fusewire used {row['backend']}. The final loss is on held-out data.", *_problems([row])]
-    return Table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", header, lines, notes)
+    yield _table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", runs, columns, notes)
+
+    if profiled := [run for run in finished if run.get("kernel_ms")]:
+        kinds = list(dict.fromkeys(kind for run in profiled for kind in run["kernel_ms"]))
+        lines = [[run["name"], *(f"{run['kernel_ms'].get(kind, 0):.1f}" for kind in kinds)] for run in profiled]
+        yield Table(f"{row['case']}: ms by kind of kernel", ["run", *kinds], lines, [])
 
 
 def tables_of(rows: Sequence[Row]) -> list[Table]:
-    training = [_training_table(row) for row in rows if row["kind"] == "training"]
+    training = [table for row in rows if row["kind"] == "training" for table in _training_tables(row)]
     return training + [table for key, group in figures.grouped(rows).items() for table in _operator_tables(*key, group)]

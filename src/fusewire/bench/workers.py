@@ -1,0 +1,36 @@
+"""Measuring cases in several processes, which compile side by side and then time one after another."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fusewire.bench import operators
+from fusewire.bench.results import Row
+
+
+@contextlib.contextmanager
+def compiled_ahead(
+    cases: Sequence[Any], device: torch.device, against: Sequence[str], jobs: int, on_compiled: Callable[[], None]
+) -> Iterator[Callable[[int], Row]]:
+    """Yields a function that measures a case by its index, in the process that compiled it."""
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = [concurrent.futures.ProcessPoolExecutor(1, context) for _ in range(min(jobs, len(cases)))]
+        for pool in pools:
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        owners = [pools[index % len(pools)] for index in range(len(cases))]
+        futures = [pool.submit(operators.warm, case, device, against) for pool, case in zip(owners, cases, strict=True)]
+        for _ in concurrent.futures.as_completed(futures):
+            on_compiled()
+        yield lambda index: owners[index].submit(_measure, cases[index], device, against).result()
+
+
+def _measure(case: Any, device: torch.device, against: Sequence[str]) -> Row:
+    row = operators.measure(case, device, against)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # The next process needs the memory.
+    return row
