@@ -33,8 +33,10 @@ def _elementwise(case: Case, outputs: int, device: torch.device) -> Stages:
     """`neg(x)`, then `x + g`, over as many bytes as the operator moves."""
     forward, backward = elements_moved(case, outputs)
     counts = forward // 2, backward // 3
-    buffers = torch.empty((3, -(-max(counts) // 64) * 64), dtype=case.dtype, device=device).normal_()
-    (x, _, y), (a, g, d) = (buffers[:, :count] for count in counts)
+    # An operator's result is still alive when its gradient is written. That matters on the CPU, whose caches stay warm.
+    tensors = 4 if device.type == "cpu" else 3
+    buffers = torch.empty((tensors, -(-max(counts) // 64) * 64), dtype=case.dtype, device=device).normal_()
+    x, y, (a, g, d) = buffers[0, : counts[0]], buffers[-1, : counts[0]], buffers[:3, : counts[1]]
     return (lambda _: torch.neg(x, out=y)), (lambda _: torch.add(a, g, out=d))
 
 

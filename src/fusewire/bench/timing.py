@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,8 @@ Stages = Sequence[Callable[[Any], Any]]
 _FLUSH_BYTES = 256 * 2**20
 _SLEEP_CYCLES_PER_SECOND = 2e9
 _LEAST_REPEATS, _MOST_REPEATS = 15, 101
-# A CPU's times scatter more than a GPU's.
-_GPU_SECONDS_PER_CONTENDER, _CPU_SECONDS_PER_CONTENDER = 0.04, 0.3
+_GPU_SECONDS_PER_CONTENDER = 0.04
+_CPU_TURNS, _CPU_SECONDS_PER_TURN = 5, 0.05
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -46,22 +47,35 @@ def run(stages: Stages) -> None:
 
 def time_stages(contenders: Mapping[str, Stages], device: torch.device) -> dict[str, list[Timing]]:
     """Each stage's time: on a GPU the device's, with a cold L2 and no launch cost; elsewhere the wall's."""
-    seconds = _GPU_SECONDS_PER_CONTENDER if device.type == "cuda" else _CPU_SECONDS_PER_CONTENDER
+    on_gpu = device.type == "cuda"
     if device.type == "cpu":
         _steady_allocator()
     rehearsals = {name: _rehearse(stages, device) for name, stages in contenders.items()}
-    repeats = {
-        name: min(max(round(seconds / (total + 1e-3)), _LEAST_REPEATS), _MOST_REPEATS)
-        for name, (_, total) in rehearsals.items()
-    }
+    turns = {name: _turns(total, on_gpu) for name, (_, total) in rehearsals.items()}
     samples: dict[str, list[list[float]]] = {name: [] for name in contenders}
-    for repeat in range(max(repeats.values(), default=0)):
-        for name, stages in contenders.items():
-            if repeat < repeats[name]:
-                on_gpu = device.type == "cuda"
-                times = _by_events(stages, device, rehearsals[name][0]) if on_gpu else _by_clock(stages, device)
-                samples[name].append(times)
+    for turn in range(max(map(len, turns.values()), default=0)):
+        for name in _shuffled([name for name in contenders if turn < len(turns[name])], turn):
+            stages, host_seconds = contenders[name], rehearsals[name][0]
+            for _ in range(turns[name][turn]):
+                samples[name].append(_by_events(stages, device, host_seconds) if on_gpu else _by_clock(stages, device))
     return {name: [summarise(stage) for stage in zip(*runs, strict=True)] for name, runs in samples.items()}
+
+
+def _shuffled(names: Sequence[str], turn: int) -> list[str]:
+    """Each turn has an order of its own, since a contender's heat and throttling carry over to the next."""
+    return random.Random(turn).sample(names, len(names))
+
+
+def _turns(seconds_per_run: float, on_gpu: bool) -> list[int]:
+    """The runs in each of a contender's turns.
+
+    On the CPU a turn is long. In its first milliseconds the caches hold the last contender's code and data,
+    and that contender's threads still spin.
+    """
+    if on_gpu:
+        runs = round(_GPU_SECONDS_PER_CONTENDER / (seconds_per_run + 1e-3))
+        return [1] * min(max(runs, _LEAST_REPEATS), _MOST_REPEATS)
+    return [max(round(_CPU_SECONDS_PER_TURN / seconds_per_run), _LEAST_REPEATS // _CPU_TURNS)] * _CPU_TURNS
 
 
 def time_host(calls: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, Timing]:
@@ -78,8 +92,9 @@ def _time_bursts(
     calls: Mapping[str, Callable[[], object]], device: torch.device, bursts: int, burst: int, wait: bool
 ) -> dict[str, Timing]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(bursts):
-        for name, call in calls.items():
+    for turn in range(bursts):
+        for name in _shuffled(list(calls), turn):
+            call = calls[name]
             synchronize(device)
             call()
             if wait:
