@@ -80,6 +80,11 @@ def choose(tensor: torch.Tensor, obstacle: str | None = None) -> str:
     return _forced
 
 
+def cpu_serves() -> bool:
+    """Whether `choose` gives the cpu back end for an ordinary CPU tensor."""
+    return native.problem is None and (_forced is None or _forced == "cpu")
+
+
 def describe(device_type: str) -> str:
     """In words, what serves ordinary calls on this kind of device."""
     if forced() is not None:

@@ -49,7 +49,7 @@ void activate(const char* kind, Array a, Array bias, Array b, Array value, Array
         float *out = tile.destination(value, 0), *slopes = slope ? tile.destination(slope, 2) : nullptr;
         const Upcoming next = tile.upcoming(a);
         each_vector(tile.size(), [=](auto at) FUSEWIRE_INLINE {
-          next.prefetch(at.index);
+          at.prefetch(next);
           const Activated found = function(biases ? at.load(in) + at.load(biases) : at.load(in));
           at.store(out, gates ? found.value * at.load(gates) : found.value);
           if (slopes) at.store(slopes, found.slope);
@@ -84,8 +84,8 @@ void activate_backward(const char* kind, Array grad, Array a, Array b, Array da,
         float* values = value ? tile.destination(value, 1) : nullptr;
         const Upcoming next_grad = tile.upcoming(grad), next_a = tile.upcoming(a ? a : grad);
         each_vector(tile.size(), [=](auto at) FUSEWIRE_INLINE {
-          next_grad.prefetch(at.index);
-          next_a.prefetch(at.index);
+          at.prefetch(next_grad);
+          at.prefetch(next_a);
           const Activated found = function(at.load(in));
           const Vec g = at.load(incoming), gate = gates ? at.load(gates) : splat(1);
           at.store(first, g * gate * found.slope);

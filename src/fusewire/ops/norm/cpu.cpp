@@ -5,7 +5,7 @@
 
 #include "binding.h"
 #include "hashing.h"
-#include "tiles.h"
+#include "tiling.h"
 
 namespace fusewire {
 namespace {
@@ -14,7 +14,9 @@ namespace {
 enum Term { kSquares, kDeviations, kGradients, kProducts };
 
 // Narrower rows are so often far from zero, for their spread, that finding their mean first is quicker.
-constexpr Index kLeastHopefulWidth = 16;
+constexpr Index kLeastHopefulWidth = 8;
+// A pivot of 0 serves while the mean square is at most this many times the variance.
+constexpr float kMostCancellation = 4;
 
 // `fusewire.runtime.dropout` defines the mask.
 class Dropout {
@@ -79,7 +81,7 @@ FUSEWIRE_INLINE inline void sum_about_pivot(const AnyTile& tile, const float* x,
     Ints cancelling{};
     tile.per_row([&](Whole at, Ints present) {
       Vec mean = load(sums[kDeviations] + at.index) * share;
-      Vec margin = load(sums[kSquares] + at.index) * share - 2 * mean * mean;
+      Vec margin = load(sums[kSquares] + at.index) * share - kMostCancellation / (kMostCancellation - 1) * mean * mean;
       Ints far = present & ~((margin >= 0) & (margin < kInfinity));
       store(pivot + at.index, where(far, mean));
       cancelling |= far;
@@ -117,39 +119,42 @@ void norm_forward(Array x, Array residual, Array weight, Array bias, Array seed,
   const Dropout dropout(seed, threshold, scale);
   const Parameter weights(weight, width, 1, weight_offset), biases(bias, width, 0);
 
-  with_tiles(Shares(shape.rows, width), shape, [&](int, auto& tile) {
-    const float *w = weights, *b = biases;
-    RowValues pivot, sums[2], rstd, bias_of_row;
-    while (tile.advance()) {
-      // The sum is normalised as it is stored, since that is what backward sees.
-      if (residual) add_residual(tile, x, residual, dropout, total);
-      const float* in = tile.read(residual ? total : x, 0);
-      sum_about_pivot(tile, in, center, pivot, sums, [=](auto at, Sums<2>& running, Vec pivot) FUSEWIRE_INLINE {
-        Vec d = at.keep(at.load(in) - pivot);
-        running[kSquares] = fma(d, d, running[kSquares]);
-        running[kDeviations] += d;
-      });
-      tile.per_row([&](Whole at, Ints) {
-        const Moments row = moments(sums, at.index, width, center, eps);
-        Vec inverse = 1.0f / row.std;
-        store(rstd + at.index, inverse);
-        store(bias_of_row + at.index, -row.shift * inverse);
-        store(sums[0] + at.index, load(pivot + at.index) + row.shift);
-        store(sums[1] + at.index, row.std);
-      });
-      mean.commit(tile.first(), tile.rows(), sums[0]);
-      std.commit(tile.first(), tile.rows(), sums[1]);
+  Shares(shape.rows, width).run([&](int, Range range) {
+    with_any_tile(shape, range, [&](auto& tile) {
+      const float *w = weights, *b = biases;
+      RowValues pivot, sums[2], rstd, bias_of_row;
+      while (tile.advance()) {
+        // The sum is normalised as it is stored, since that is what backward sees.
+        if (residual) add_residual(tile, x, residual, dropout, total);
+        const float* in = tile.read(residual ? total : x, 0);
+        sum_about_pivot(tile, in, center, pivot, sums, [=](auto at, Sums<2>& running, Vec pivot) FUSEWIRE_INLINE {
+          Vec d = at.keep(at.load(in) - pivot);
+          running[kSquares] = fma(d, d, running[kSquares]);
+          running[kDeviations] += d;
+        });
+        tile.per_row([&](Whole at, Ints) {
+          const Moments row = moments(sums, at.index, width, center, eps);
+          Vec inverse = 1.0f / row.std;
+          store(rstd + at.index, inverse);
+          store(bias_of_row + at.index, -row.shift * inverse);
+          if (!mean) return;
+          store(sums[0] + at.index, load(pivot + at.index) + row.shift);
+          store(sums[1] + at.index, row.std);
+        });
+        mean.commit(tile.first(), tile.rows(), sums[0]);
+        std.commit(tile.first(), tile.rows(), sums[1]);
 
-      float* out = tile.destination(y, 1);
-      const Upcoming next = tile.upcoming(x);
-      tile.map(
-          [=](auto at, Vec pivot, Vec rstd, Vec bias_of_row) FUSEWIRE_INLINE {
-            next.prefetch(at.index);
-            at.store(out, fma(fma(at.load(in) - pivot, rstd, bias_of_row), at.parameter(w), at.parameter(b)));
-          },
-          pivot, rstd, bias_of_row);
-      tile.write(y, out);
-    }
+        float* out = tile.destination(y, 1);
+        const Upcoming next = tile.upcoming(x);
+        tile.map(
+            [=](auto at, Vec pivot, Vec rstd, Vec bias_of_row) FUSEWIRE_INLINE {
+              at.prefetch(next);
+              at.store(out, fma(fma(at.load(in) - pivot, rstd, bias_of_row), at.parameter(w), at.parameter(b)));
+            },
+            pivot, rstd, bias_of_row);
+        tile.write(y, out);
+      }
+    });
   });
 }
 
@@ -179,58 +184,59 @@ void norm_backward(Array x, Array dy, Array dsum, Array weight, Array seed, Arra
   dbias.expect_if_given("bias", width);
   const Dropout dropout(seed, threshold, scale);
   const bool has_addends = dsum || dresidual || dropout;
-  require(inner == 1 || !has_addends, "residual", "needs rows that lie side by side");
   const Parameter weights(weight, width, 1, weight_offset);
   const Shares shares(shape.rows, width);
   std::vector<Floats> dweights(shares.count()), dbiases(shares.count());
 
-  with_tiles(shares, shape, [&](int share, auto& tile) {
-    const float* w = weights;
-    const float per_element = 1.0f / width;
-    ColumnSums columns[2] = {tile.column_sums(), tile.column_sums()};
-    RowValues pivot, sums[4], rstd, bias_of_row, mean_gradient, slope;
-    while (tile.advance()) {
-      const float *in = tile.read(x, 0), *incoming = tile.read(dy, 1);
-      sum_about_pivot(tile, in, center, pivot, sums, [=](auto at, Sums<4>& running, Vec pivot) FUSEWIRE_INLINE {
-        Vec d = at.keep(at.load(in) - pivot), g = at.keep(at.load(incoming) * at.parameter(w));
-        running[kSquares] = fma(d, d, running[kSquares]);
-        running[kDeviations] += d;
-        running[kGradients] += g;
-        running[kProducts] = fma(g, d, running[kProducts]);
-      });
-      tile.per_row([&](Whole at, Ints present) {
-        const Moments row = moments(sums, at.index, width, center, eps);
-        Vec inverse = where(present, 1.0f / row.std);
-        Vec g = center ? load(sums[kGradients] + at.index) * per_element : Vec{};
-        store(rstd + at.index, inverse);
-        store(bias_of_row + at.index, -row.shift * inverse);
-        store(mean_gradient + at.index, g);
-        store(slope + at.index, -fma(-row.shift, g, load(sums[kProducts] + at.index) * per_element) * inverse);
-      });
+  shares.run([&](int share, Range range) {
+    with_any_tile(shape, range, [&](auto& tile) {
+      const float* w = weights;
+      const float per_element = 1.0f / width;
+      ColumnSums columns[2] = {tile.column_sums(), tile.column_sums()};
+      RowValues pivot, sums[4], rstd, bias_of_row, mean_gradient, slope;
+      while (tile.advance()) {
+        const float *in = tile.read(x, 0), *incoming = tile.read(dy, 1);
+        sum_about_pivot(tile, in, center, pivot, sums, [=](auto at, Sums<4>& running, Vec pivot) FUSEWIRE_INLINE {
+          Vec d = at.keep(at.load(in) - pivot), g = at.keep(at.load(incoming) * at.parameter(w));
+          running[kSquares] = fma(d, d, running[kSquares]);
+          running[kDeviations] += d;
+          running[kGradients] += g;
+          running[kProducts] = fma(g, d, running[kProducts]);
+        });
+        tile.per_row([&](Whole at, Ints present) {
+          const Moments row = moments(sums, at.index, width, center, eps);
+          Vec inverse = where(present, 1.0f / row.std);
+          Vec g = center ? load(sums[kGradients] + at.index) * per_element : Vec{};
+          store(rstd + at.index, inverse);
+          store(bias_of_row + at.index, -row.shift * inverse);
+          store(mean_gradient + at.index, g);
+          store(slope + at.index, -fma(-row.shift, g, load(sums[kProducts] + at.index) * per_element) * inverse);
+        });
 
-      float* out = tile.destination(dx, 2);
-      const Upcoming next_x = tile.upcoming(x), next_dy = tile.upcoming(dy);
-      auto gradients = [=](auto at, Vec pivot, Vec rstd, Vec bias_of_row, Vec mean_gradient, Vec slope)
-                           FUSEWIRE_INLINE {
-                             next_x.prefetch(at.index);
-                             next_dy.prefetch(at.index);
-                             Vec normalised = fma(at.load(in) - pivot, rstd, bias_of_row), dy = at.load(incoming);
-                             at.store(out, fma(normalised, slope, dy * at.parameter(w) - mean_gradient) * rstd);
-                             return Sums<2>{dy * normalised, dy};
-                           };
-      if (dweight || dbias) {
-        tile.map_and_sum(columns, gradients, pivot, rstd, bias_of_row, mean_gradient, slope);
-      } else {
-        tile.map(gradients, pivot, rstd, bias_of_row, mean_gradient, slope);
+        float* out = tile.destination(dx, 2);
+        const Upcoming next_x = tile.upcoming(x), next_dy = tile.upcoming(dy);
+        auto gradients = [=](auto at, Vec pivot, Vec rstd, Vec bias_of_row, Vec mean_gradient, Vec slope)
+                             FUSEWIRE_INLINE {
+                               at.prefetch(next_x);
+                               at.prefetch(next_dy);
+                               Vec normalised = fma(at.load(in) - pivot, rstd, bias_of_row), dy = at.load(incoming);
+                               at.store(out, fma(normalised, slope, dy * at.parameter(w) - mean_gradient) * rstd);
+                               return Sums<2>{dy * normalised, dy};
+                             };
+        if (dweight || dbias) {
+          tile.map_and_sum(columns, gradients, pivot, rstd, bias_of_row, mean_gradient, slope);
+        } else {
+          tile.map(gradients, pivot, rstd, bias_of_row, mean_gradient, slope);
+        }
+        if (has_addends) {
+          pass_to_addends(tile, tile.by_rows(out), dsum, dropout, dx, dresidual);
+        } else {
+          tile.write(dx, out);
+        }
       }
-      if (has_addends) {
-        pass_to_addends(tile, tile.by_rows(out), dsum, dropout, dx, dresidual);
-      } else {
-        tile.write(dx, out);
-      }
-    }
-    dweights[share] = tile.finish(columns[0]);
-    dbiases[share] = tile.finish(columns[1]);
+      dweights[share] = tile.finish(columns[0]);
+      dbiases[share] = tile.finish(columns[1]);
+    });
   });
   write_total(dweights, dweight);
   write_total(dbiases, dbias);

@@ -5,12 +5,18 @@
 
 #ifdef __linux__
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
+
+#include "threads.h"
 
 namespace fusewire {
 namespace {
 
 constexpr std::uintptr_t kCacheLine = 64, kHugePage = 2 << 20;
+// glibc maps a block of this size anew every time.
+[[maybe_unused]] constexpr std::uintptr_t kLeastFreshBytes = 32 << 20;
+constexpr Index kLeastUnpadded = 4 * kLanes;
 
 template <class From, class To>
 void convert(const From* from, To* to, Index count) {
@@ -47,6 +53,16 @@ void Array::prefer_huge_pages() const {
   if (!data || bytes < 2 * kHugePage) return;
   std::uintptr_t first = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#ifdef MADV_POPULATE_WRITE
+  if (bytes < kLeastFreshBytes) return;
+  // The two ends get small pages, which are cheaper in one call than one fault at a time.
+  const std::uintptr_t page = sysconf(_SC_PAGESIZE), ends[][2] = {{start & -page, first}, {end, start + bytes}};
+  Shares(2, kHugePage).run([&](int, Range range) {
+    for (Index i = range.begin; i < range.end; ++i) {
+      madvise(reinterpret_cast<void*>(ends[i][0]), ends[i][1] - ends[i][0], MADV_POPULATE_WRITE);
+    }
+  });
+#endif
 #endif
 }
 
@@ -85,8 +101,8 @@ Floats::Floats(Index count) : memory_(new float[count + kCacheLine / sizeof(floa
 }
 
 Parameter::Parameter(const Array& given, Index count, float otherwise, float offset) : values_(given.as<float>()) {
-  if (given.type == Type::float32 && offset == 0) return;
-  copy_ = given ? Floats(count) : Floats(count, otherwise);
+  if (given.type == Type::float32 && offset == 0 && count >= kLeastUnpadded) return;
+  copy_ = Floats(round_up(count, kLanes), otherwise);
   float* copy = copy_;
   values_ = copy;
   if (given) given.read(0, count, copy);

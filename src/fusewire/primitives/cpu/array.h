@@ -99,7 +99,8 @@ class Floats {
   float* start_ = nullptr;
 };
 
-// A parameter in float32, plus `offset`. One that is absent holds `otherwise` throughout.
+// A parameter in float32, plus `offset`. One that is absent holds `otherwise` throughout. One of up to four vectors
+// can be read in whole vectors.
 class Parameter {
  public:
   Parameter(const Array& given, Index count, float otherwise, float offset = 0);

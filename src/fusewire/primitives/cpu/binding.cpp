@@ -14,7 +14,7 @@ constexpr const char* kDtypeNames[] = {"float32", "bfloat16", "float16", "float8
 
 // These live as long as the process.
 struct {
-  nb::handle dtypes[std::size(kDtypeNames)], get_num_threads, data_ptr, numel, dtype, is_cpu;
+  nb::handle dtypes[std::size(kDtypeNames)], get_num_threads, data_ptr, storage_offset, numel, dtype, is_cpu;
 } python;
 
 std::vector<Definition>& definitions() {
@@ -28,6 +28,7 @@ void look_up_torch() {
   for (std::size_t i = 0; i < std::size(kDtypeNames); ++i) python.dtypes[i] = kept(torch, kDtypeNames[i]);
   python.get_num_threads = kept(torch, "get_num_threads");
   python.data_ptr = kept(torch.attr("Tensor"), "data_ptr");
+  python.storage_offset = kept(torch.attr("Tensor"), "storage_offset");
   python.numel = kept(torch.attr("Tensor"), "numel");
   python.dtype = PyUnicode_InternFromString("dtype");
   python.is_cpu = PyUnicode_InternFromString("is_cpu");
@@ -45,7 +46,10 @@ bool read_tensor(nb::handle tensor, Array& array) noexcept {
     }
     array.size = nb::cast<Index>(python.numel(tensor));
     if (nb::cast<bool>(tensor.attr(python.is_cpu))) {
-      array.data = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(python.data_ptr(tensor)));
+      const auto address = nb::cast<std::uintptr_t>(python.data_ptr(tensor));
+      // A view of freed memory still adds its offset to the null pointer.
+      const bool is_freed = address == nb::cast<std::uintptr_t>(python.storage_offset(tensor)) * array.item_size();
+      array.data = is_freed ? nullptr : reinterpret_cast<void*>(address);
     }
     return bool(array);
   } catch (const std::exception&) {

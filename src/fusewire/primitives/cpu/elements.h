@@ -57,6 +57,14 @@ inline Vec rounded_as(Vec a) {
   return load(held);
 }
 
+// Memory that is needed soon. Fetching it while results are written keeps reads and writes going together.
+struct Upcoming {
+  std::uintptr_t address;
+  Index item_size;
+
+  const void* element(Index index) const { return reinterpret_cast<const void*>(address + index * item_size); }
+};
+
 // A whole vector of a run.
 struct Whole {
   Index index;
@@ -70,6 +78,7 @@ struct Whole {
     fusewire::store(run + index, a);
   }
   Vec keep(Vec a, float = 0) const { return a; }
+  void prefetch(Upcoming next) const { __builtin_prefetch(next.element(index)); }
 };
 
 // The end of a run. The lanes beyond it load as 0, and `keep` replaces them.
@@ -89,6 +98,7 @@ struct Remainder {
     std::memcpy(run + index, held, count * sizeof(Element));
   }
   Vec keep(Vec a, float other = 0) const { return first_lanes(count) ? a : splat(other); }
+  void prefetch(Upcoming) const {}
 };
 
 // Calls `body` with each Whole of a run, and then with its Remainder.

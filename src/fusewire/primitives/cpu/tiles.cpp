@@ -1,6 +1,4 @@
-#include "tiles.h"
-
-#include "transpose.h"
+#include "tiling.h"
 
 namespace fusewire {
 namespace {
@@ -9,11 +7,7 @@ namespace {
 constexpr Index kTileElements = 1024;
 // Rows that lie apart are fetched in runs, which must be long. Their tiles fit in L2.
 constexpr Index kStridedTileElements = 32768;
-// Below this width, transposing costs less than adding up the lanes of every row.
-constexpr Index kLeastRowWidth = 2 * kLanes;
-// The most that a transposed block reaches past its last row.
-constexpr Index kExcess = 3;
-constexpr int kRowsBuffer = Tile::kBuffers - 1;
+constexpr Index kRunsAhead = 4;
 
 }  // namespace
 
@@ -23,8 +17,6 @@ RowShape row_shape(const Array& x, Index width, Index inner) {
   require(block > 0 && x.size > 0 && x.size % block == 0, "input", "must hold whole rows");
   return {x.size / width, width, inner};
 }
-
-bool suits_columns(RowShape shape) { return shape.inner > 1 || shape.width < kLeastRowWidth; }
 
 FlatTile::FlatTile(RowShape shape, Range range) : Tile(shape, range) {
   capacity_ = std::max<Index>(std::min(kTileElements / shape.width, range.end - range.begin), 1);
@@ -42,88 +34,87 @@ Floats FlatTile::finish(ColumnSums& sums) const {
   return totals;
 }
 
-RowTile::RowTile(RowShape shape, Range range) : FlatTile(shape, range) {
+WideTile::WideTile(RowShape shape, Range range) : FlatTile(shape, range) {
   capacity_ = std::min(capacity_, kMostTileRows);
 }
 
-Floats RowTile::finish(ColumnSums& sums) const {
+Floats WideTile::finish(ColumnSums& sums) const {
   Floats totals = sums.finish();
   // The overlapping vector has slots of its own.
   store(totals + width() - kLanes, load(totals + round_up(width(), kLanes) - kLanes));
   return totals;
 }
 
-ColumnTile::ColumnTile(RowShape shape, Range range) : Tile(shape, range) {
-  const Index rows = (shape.inner == 1 ? kTileElements : kStridedTileElements) / shape.width;
-  capacity_ = round_up(std::clamp<Index>(std::min(rows, range.end - range.begin), 1, kMostTileRows), kLanes);
-  // An odd number of vectors spreads the columns over all sets of the cache.
-  pitch_ = (capacity_ / kLanes | 1) * kLanes;
+ColumnTile::ColumnTile(RowShape shape, Range range, Index rows) : Tile(shape, range), pitch_(pitch_for(rows)) {
+  capacity_ = rows;
   buffer_size_ = elements_of(pitch_, round_up(shape.width, 4));
 }
 
-// Whether the excess of a transposition falls on rows that this thread has yet to write.
-bool ColumnTile::reaches_in_place(const Array& array) const {
-  return array.type == Type::float32 && first_ + capacity_ + kExcess <= end_;
-}
-
-// Calls `copy(offset in the array, offset in a buffer, count)` for each run of rows that lie side by side.
-template <class Copy>
-void ColumnTile::each_run(Copy copy) const {
-  const Index width = shape_.width, inner = shape_.inner;
-  for (Index row = 0, count; row < rows_; row += count) {
-    const Index outer = (first_ + row) / inner, position = (first_ + row) % inner;
-    count = std::min(inner - position, rows_ - row);
-    for (Index column = 0; column < width; ++column) {
-      copy((outer * width + column) * inner + position, column * pitch_ + row, count);
-    }
+void ColumnTile::clear_spare_lanes(float* columns) const {
+  const Index present = rows_ % kLanes;
+  for (Index column = 0; present && column < width(); ++column) {
+    float* last = columns + column * pitch_ + rows_ - present;
+    store(last, where(first_lanes(present), load(last)));
   }
-}
-
-const float* ColumnTile::read(const Array& array, int number) {
-  float* columns = buffer(number);
-  if (shape_.inner > 1 || width() == 1) {
-    if (shape_.inner == 1) {
-      array.read(first_, rows_, columns);
-    } else {
-      each_run([&](Index from, Index to, Index count) { array.read(from, count, columns + to); });
-    }
-  } else if (reaches_in_place(array)) {
-    rows_to_columns(array.as<float>() + offset(), width(), rows_, width(), columns, pitch_);
-  } else {
-    array.read(offset(), size(), buffer(kRowsBuffer));
-    rows_to_columns(buffer(kRowsBuffer), width(), rows_, width(), columns, pitch_);
-  }
-  if (const Index present = rows_ % kLanes) {
-    for (Index column = 0; column < width(); ++column) {
-      float* last = columns + column * pitch_ + rows_ - present;
-      store(last, where(first_lanes(present), load(last)));
-    }
-  }
-  return columns;
-}
-
-void ColumnTile::write(const Array& array, const float* values) {
-  if (!array) return;
-  if (shape_.inner > 1) {
-    each_run([&](Index to, Index from, Index count) { array.write(to, count, values + from); });
-  } else if (width() == 1) {
-    array.write(first_, rows_, values);
-  } else if (reaches_in_place(array)) {
-    columns_to_rows(values, pitch_, rows_, width(), array.as<float>() + offset());
-  } else {
-    array.write(offset(), size(), by_rows(values));
-  }
-}
-
-float* ColumnTile::by_rows(const float* values) {
-  columns_to_rows(values, pitch_, rows_, width(), buffer(kRowsBuffer));
-  return buffer(kRowsBuffer);
 }
 
 Floats ColumnTile::finish(ColumnSums& sums) const {
   Floats totals = sums.finish();
   for (Index column = 0; column < width(); ++column) totals[column] = add_lanes(load(totals + column * kLanes));
   return totals;
+}
+
+StridedTile::StridedTile(RowShape shape, Range range)
+    : ColumnTile(shape, range,
+                 round_up(std::clamp<Index>(std::min(kStridedTileElements / shape.width, range.end - range.begin), 1,
+                                            kMostTileRows),
+                          kLanes)) {}
+
+// Where runs are long, a tile ends with its run, so that most tiles can be written in place.
+bool StridedTile::advance() {
+  if (!Tile::advance()) return false;
+  if (shape_.inner >= capacity_) rows_ = std::min(rows_, shape_.inner - first_ % shape_.inner);
+  return true;
+}
+
+// Calls `copy(at, run in the array, its start in a buffer)` along each run of rows that lie side by side.
+template <class Copy>
+void StridedTile::each_run(const Array& array, Copy copy) const {
+  const Index width = shape_.width, inner = shape_.inner;
+  with_floating_type(array.type, [&](auto typed) {
+    using Element = ElementOf<decltype(typed)>;
+    for (Index row = 0, count; row < rows_; row += count) {
+      const Index outer = (first_ + row) / inner, position = (first_ + row) % inner;
+      count = std::min(inner - position, rows_ - row);
+      for (Index column = 0; column < width; ++column) {
+        Element* run = array.as<Element>() + (outer * width + column) * inner + position;
+        // The processor cannot guess where the next run starts.
+        const Upcoming next{reinterpret_cast<std::uintptr_t>(run) + kRunsAhead * inner * sizeof(Element),
+                            sizeof(Element)};
+        each_vector(count, [&, start = column * pitch_ + row](auto at) FUSEWIRE_INLINE {
+          at.prefetch(next);
+          copy(at, run, start);
+        });
+      }
+    }
+  });
+}
+
+const float* StridedTile::read(const Array& array, int number) {
+  float* columns = buffer(number);
+  each_run(array, [=](auto at, auto* run, Index start) { at.store(columns + start, at.load(run)); });
+  clear_spare_lanes(columns);
+  return columns;
+}
+
+float* StridedTile::destination(const Array& array, int number) {
+  in_place_ = array.type == Type::float32 && rows_ % kLanes == 0 && first_ % shape_.inner + rows_ <= shape_.inner;
+  return in_place_ ? array.as<float>() + start() : buffer(number);
+}
+
+void StridedTile::write(const Array& array, const float* values) const {
+  if (array && !in_place_)
+    each_run(array, [=](auto at, auto* run, Index start) { at.store(run, at.load(values + start)); });
 }
 
 }  // namespace fusewire

@@ -1,0 +1,95 @@
+"""The commonest norm on the CPU, by the shortest way.
+
+Up to a few hundred thousand elements, the general route's Python takes longer than the kernel. This one serves
+calls that are plainly valid and need nothing special. It leaves all others, and every error, to that route.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewire.ops.norm import reference
+from fusewire.runtime import backends, native
+from fusewire.runtime.operator import Tensors, needs_formula, needs_reference_backward, reference_gradients
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_NO_DROPOUT = (0, 1.0)
+_STRIDED = torch.strided
+_is_compiling = torch.compiler.is_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_any_autocast = torch._C._is_any_autocast_enabled
+_empty_like = torch.empty_like
+
+
+def _forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+    y = _empty_like(x)
+    native.kernels.norm_forward(x, None, weight, bias, None, y, None, None, None, *options)
+    if ctx is not None:
+        ctx.options = options
+        ctx.save_for_backward(x, weight, bias)
+    return y
+
+
+def _backward(ctx: Any, dy: Tensor) -> Tensors:
+    x, weight, bias = saved = ctx.saved_tensors
+    needs, options = ctx.needs_input_grad, ctx.options
+    if needs_reference_backward((dy,)):
+
+        def formula(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            width, _, center, eps = options[:4]
+            return reference.normalize(x, None, weight, bias, None, width, 1, center, eps, 0.0, 0.0, dy.dtype, None)[0]
+
+        return *reference_gradients(formula, saved, needs[:3], dy), None
+    x, weight = x.contiguous(), weight.contiguous()
+    dx = _empty_like(x) if needs[0] else None
+    dweight = _empty_like(weight) if needs[1] else None
+    dbias = _empty_like(bias) if needs[2] else None
+    native.kernels.norm_backward(x, dy.contiguous(), None, weight, None, dx, None, dweight, dbias, *options)
+    return dx, dweight, dbias, None
+
+
+class FusedNorm(torch.autograd.Function):
+    forward = staticmethod(_forward)
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
+# `Function.apply` only adds torch.func support, which takes the general route.
+_apply = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]
+
+
+def _fits(parameter: Any, dtype: torch.dtype, shape: tuple[int]) -> bool:
+    return (
+        type(parameter) in _PLAIN_TYPES
+        and parameter.dtype is dtype
+        and parameter.is_cpu
+        and parameter.layout is _STRIDED
+        and parameter.shape == shape
+        and parameter.is_contiguous()
+    )
+
+
+def try_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, center: bool) -> Tensor | None:
+    """The norm over the last dimension, or None if this call must take the general route."""
+    if _is_compiling() or type(x) not in _PLAIN_TYPES or not x.is_cpu or not backends.cpu_serves():
+        return None
+    width = shape[0] if isinstance(shape, tuple) and len(shape) == 1 else shape
+    dtype = x.dtype
+    if not (
+        type(width) is int
+        and type(eps) is float
+        and 0 <= eps < math.inf
+        and dtype in backends.KERNEL_DTYPES
+        and not (_dispatch_modes() or _any_autocast() or needs_formula())
+        and _fits(weight, dtype, (width,))
+        and (bias is None or _fits(bias, dtype, (width,)))
+        and x.layout is _STRIDED
+        and x.ndim
+        and x.size(-1) == width
+        and x.numel()
+        and x.is_contiguous()
+    ):
+        return None
+    options = (width, 1, center, eps, 0.0, *_NO_DROPOUT)
+    return _apply(x, weight, bias, options) if torch.is_grad_enabled() else _forward(None, x, weight, bias, options)
