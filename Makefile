@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CPP := $(shell find src -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs sanitize neon
 
 demo: $(VENV)/.demo
 	$(BIN)/fusewire compare
@@ -15,11 +15,22 @@ test: lint
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
 	$(BIN)/python tools/update_docs.py
+
+sanitize: $(VENV)/.dev
+	tools/sanitize.sh $(BIN)/python
+
+# Cross-compiles against this machine's Python headers, to check the sources. The module is not for use.
+neon: $(VENV)/.dev
+	cmake -S . -B build/neon -DCMAKE_BUILD_TYPE=Release -DFUSEWIRE_INSTRUCTION_SETS=neon \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	cmake --build build/neon --target _neon --parallel $$(nproc)
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
