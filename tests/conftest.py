@@ -73,3 +73,9 @@ def triton_backend():
     if "triton" not in backends.AVAILABLE:
         pytest.skip("needs Triton")
     yield from _forced("triton")
+
+
+@pytest.fixture
+def fastest():
+    """The back end that serves users here, forced: for tests too slow to repeat on each."""
+    yield from _forced("triton" if torch.cuda.is_available() else [*backends.NATIVE, "reference"][0])

@@ -111,7 +111,7 @@ def test_a_label_outside_the_vocabulary_on_a_gpu():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode
-    assert "device-side assert" in done.stderr
+    assert "target must be from 0 to 3" in done.stderr
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

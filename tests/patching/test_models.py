@@ -135,21 +135,18 @@ def test_pretrained_encoders_predict_the_same(auto, name):
 
 
 @pytest.mark.hub
-def test_pretrained_gpt2_keeps_the_tolerance_rule(kernels):
-    backend = kernels
+def test_pretrained_gpt2_keeps_the_tolerance_rule(fastest):
     name = "openai-community/gpt2"
-    if backend.interpreted:
-        pytest.skip("its products have too many tiles for the interpreter")
-    model = pretrained(transformers.AutoModelForCausalLM, name).to(backend.device)
+    model = pretrained(transformers.AutoModelForCausalLM, name).to(fastest.device)
     tokenizer = pretrained(transformers.AutoTokenizer, name)
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    ids = torch.tensor(tokenizer(text.standard_library()[:3000])["input_ids"][:128], device=backend.device).view(4, 32)
+    ids = torch.tensor(tokenizer(text.standard_library()[:3000])["input_ids"][:128], device=fastest.device).view(4, 32)
     batch = {"input_ids": ids, "labels": ids}
     judge = models.judge(model, batch)
     assert labels(fw.patch(model)) == LOSS | {"layer_norm": 25, "add + norm": 12, "gelu_mlp": 12}
-    with backend.proves_kernels_ran(50):
+    with fastest.proves_kernels_ran(50):
         assert judge(model) == []
 
 
@@ -175,10 +172,10 @@ def test_patching_on_the_meta_device():
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_a_patched_model_compiles_whole(family, kernels):
-    model, batch = models.language_model(family, use_cache=False).to(kernels.device), models.tokens(kernels.device)
+def test_a_patched_model_compiles_whole(family, fastest):
+    model, batch = models.language_model(family, use_cache=False).to(fastest.device), models.tokens(fastest.device)
     expected = models.loss_and_gradients(model, batch)
     torch.compiler.reset()
     fw.patch(model).compile(fullgraph=True, backend="aot_eager")
-    with kernels.proves_kernels_ran(10):
+    with fastest.proves_kernels_ran(10):
         torch.testing.assert_close(models.loss_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-6)

@@ -115,3 +115,12 @@ class LanguageModel(nn.Module):
         if labels is None:
             return logits, None
         return logits, F.cross_entropy(logits.view(-1, logits.size(-1)), labels.view(-1), ignore_index=-1)
+
+
+class MlpBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(WIDTH), Mlp()
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))

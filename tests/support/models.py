@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from unittest import mock
 
 import torch
 import transformers
@@ -89,7 +90,9 @@ def judge(model, batch):
             logits = model.eval()(**batch).logits
         return {"logits": logits} | loss_and_gradients(model.train(), batch)
 
-    exact = results(copy.deepcopy(model).double())
+    # transformers' loss would round the float64 logits down to float32.
+    with mock.patch.object(torch.Tensor, "float", lambda tensor: tensor):
+        exact = results(copy.deepcopy(model).double())
     sizes = {name: accuracy.Size.of(value).typical for name, value in exact.items() if name not in ("logits", "loss")}
 
     def pooled(found):

@@ -33,7 +33,14 @@ class Comparison:
 
 
 def prepare(
-    model: str | None, device: torch.device, text: Path | None, precision: str | None, profile: bool, **overrides: Any
+    model: str | None,
+    device: torch.device,
+    text: Path | None,
+    precision: str | None,
+    *,
+    profile: bool = False,
+    compiled: bool = False,
+    **overrides: Any,
 ) -> Comparison:
     """Check all that can be checked before training. `overrides` replace fields of the recipe."""
     require("transformers", "transformers", "fusewire compare")
@@ -42,6 +49,8 @@ def prepare(
     if profile and device.type != "cuda":
         raise UsageError(f"--profile needs a GPU, got the device {device}")
     ours = _precisions(precision, device)
+    if compiled:
+        ours[training.COMPILED] = ours[OURS]
     _quieten()
     given = {name: value for name, value in overrides.items() if value is not None}
     recipe = dataclasses.replace(models.recipe_for(model, device), **given)  # type: ignore[arg-type]

@@ -1,19 +1,19 @@
 """Where a step's GPU time goes, by kind of kernel."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 
 # The first match counts. Short whole names are those of fusewire's own kernels.
 _PATTERNS = {
-    "attention": r"flash|fmha|sdpa|attention|cudnn.*(convert_dq|compute_dot|reduce_head)",
+    "attention": r"flash|fmha|sdpa|attention|cudnn::fusion",
     "products": r"gemm|nvjet|cutlass|xmma|cublas|gemv",
     "optimizer": r"^(measure|total|prepare|update|update_scale|ratios|tensor_sums)$|multi_tensor|lpnorm",
     "loss": r"^softmax$|soft_?max|nll_loss|cross_entropy",
     "norms": r"^(forward|backward|_fold)$|norm",
-    "activations, quantising": r"^(row_pass|recast|largest)$|gelu|silu",
+    "activations, quantising": r"^(row_pass|recast|largest|multiply_pairs)$|gelu|silu",
     "rope": r"rope",
 }
 KINDS = (*_PATTERNS, "other")
@@ -23,14 +23,17 @@ def kind_of(kernel: str) -> str:
     return next((kind for kind, pattern in _PATTERNS.items() if re.search(pattern, kernel.lower())), "other")
 
 
-def kernel_milliseconds(step: Callable[[], object]) -> Counter[str]:
+def kernel_milliseconds(step: Callable[[], object]) -> dict[str, float]:
     """Run `step` under torch's profiler, and return each kernel's time."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
-    found: Counter[str] = Counter()
-    for event in profile.events() or ():
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
-            found[event.name] += event.device_time / 1e3
+    found: dict[str, float] = defaultdict(float)
+    events = [e for e in profile.events() or () if e.device_type.name == "CUDA" and not e.is_user_annotation]
+    busy_until = 0.0
+    # A kernel that starts early, to wait for the one before it, counts from that one's end.
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        found[event.name] += max(event.time_range.end - max(event.time_range.start, busy_until), 0) / 1e3
+        busy_until = max(busy_until, event.time_range.end)
     return found
 
 

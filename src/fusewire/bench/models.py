@@ -78,7 +78,7 @@ PRESETS = {
         Recipe("learning", "llama", 4, 512, _LLAMA_WIDE, autocast=_BF16, learning_rate=4e-4, steps=1000),
         Recipe("gpt2", "gpt2", 16, 1024, {}, autocast=torch.float16),
         Recipe("vit-h", "vit", 96, 257, _VIT_H, autocast=_BF16, learning_rate=1e-5, task="images"),
-        Recipe("bert-large", "bert", 32, 512, _BERT_LARGE, autocast=_BF16, task="masked", dropout=True),
+        Recipe("bert-large", "bert", 64, 512, _BERT_LARGE, autocast=_BF16, task="masked", dropout=True),
         Recipe("llama-1b", "llama", 8, 2048, _LLAMA_1B, _BF16),
         Recipe("llama-8b-8l", "llama", 4, 4096, _llama(4096, 14336, 8, 32, 128256, tied=False), _BF16),
         # Half of llama-1b's batch, since eager PolyNorm's intermediates would not fit in 80 GB.

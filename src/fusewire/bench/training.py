@@ -17,6 +17,7 @@ from fusewire.bench.results import OURS, is_ours
 from fusewire.bench.timing import synchronize
 from fusewire.patching import explain, patch
 
+COMPILED = f"{OURS} compiled"
 _WARMUP_SHARE = 0.4
 # Left out of the timing. `torch.compile` compiles again on the second length that it meets.
 _UNSTEADY_STEPS = 2
@@ -40,6 +41,8 @@ def train(
     start = time.perf_counter()
     if ours:
         patch(model, precision=precision)
+        if contender == COMPILED:
+            training_peers.compile_blocks(model, recipe)
     else:
         training_peers.after_adapters(contender, model, recipe)
     setup_seconds = time.perf_counter() - start
@@ -80,7 +83,7 @@ def train(
     peak_bytes = _peak_bytes(device)
     report = explain(model)
     model.eval()
-    with torch.no_grad(), _uncompiled(ours):
+    with torch.no_grad(), _uncompiled(contender):
         held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(1 + recipe.steps // 50))
     steady = slice(min(_UNSTEADY_STEPS, recipe.steps - 1), None)
     step_seconds = (statistics.fmean if recipe.vary_lengths else statistics.median)(seconds[steady])
@@ -100,9 +103,10 @@ def train(
     return found
 
 
-def _uncompiled(ours: bool) -> Any:
-    """Evaluation would make a compiled peer compile again, for nothing that is measured."""
-    return contextlib.nullcontext() if ours else torch.compiler.set_stance("force_eager")
+def _uncompiled(contender: str) -> Any:
+    """Evaluation would make a compiled model compile again, for nothing that is measured."""
+    is_compiled = "compile" in contender or "torchao" in contender
+    return torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
 
 
 def _schedule(step: int, steps: int) -> float:

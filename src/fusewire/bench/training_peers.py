@@ -68,14 +68,24 @@ def _torchao(model: nn.Module) -> None:
     convert_to_float8_training(blocks, module_filter_fn=is_converted)
 
 
-def _compile(model: Any, recipe: Recipe) -> None:
-    """Each block, which compiles once for all, then the norms outside them, the head's own layers and the loss."""
+def _settings(recipe: Recipe) -> dict[str, Any]:
     # Tuning is never read back from disk, where a busy GPU may have left a poor choice.
-    settings: Any = {"dynamic": None if recipe.vary_lengths else False, "options": {"autotune_local_cache": False}}
-    blocks = _blocks(model)
-    inside = set(blocks.modules())
-    for module in [*blocks, *(m for m in model.modules() if m not in inside and "Norm" in type(m).__name__)]:
-        module.compile(**settings)
+    return {"dynamic": None if recipe.vary_lengths else False, "options": {"autotune_local_cache": False}}
+
+
+def compile_blocks(model: nn.Module, recipe: Recipe) -> None:
+    """They compile once for all."""
+    for block in _blocks(model):
+        block.compile(**_settings(recipe))
+
+
+def _compile(model: Any, recipe: Recipe) -> None:
+    """The blocks, the norms outside them, the head's own layers and the loss."""
+    compile_blocks(model, recipe)
+    settings, inside = _settings(recipe), set(_blocks(model).modules())
+    for module in model.modules():
+        if module not in inside and "Norm" in type(module).__name__:
+            module.compile(**settings)
     if recipe.task == "masked":
         model.cls.compile(**settings)
         nn.CrossEntropyLoss.forward = torch.compile(nn.CrossEntropyLoss.forward, **settings)  # type: ignore[method-assign,assignment]

@@ -54,7 +54,7 @@ def as_layers(names: Sequence[str], children: Sequence[Any], x: Any) -> tuple[st
         if (reason := reason or layers.product_obstacle(x, *parts)) is not None:
             return reason, [], None
         adapter = (parts[1].weight, parts[2].weight, scale) if len(parts) > 1 else ()
-        found.append(Layer(layers.weight_of(parts[0]), parts[0].bias, *adapter))
+        found.append(Layer(layers.weight_of(parts[0]), layers.tensor_of(parts[0], "bias"), *adapter))
         precisions.append(_precision(parts[0]))
     if any(precision != precisions[0] for precision in precisions):
         return f"{', '.join(names)} differ in precision", [], None

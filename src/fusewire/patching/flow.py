@@ -29,6 +29,7 @@ class Flow:
         self._module = module
         # A sum, the name of the norm that has been applied to it in advance, and the result.
         self._normalized: tuple[Tensor, str, Tensor] | None = None
+        self._forked: Tensor | None = None
         self._projected: dict[str, tuple[Tensor, Tensor]] = {}
 
     def add(
@@ -49,7 +50,10 @@ class Flow:
         if fused is None or norm is None or not self._are_alike(left, right):
             return left + right
         branch, stream = (right, left) if dropouts[1] else (left, right)
-        dtype, feeding = self._feeding(reader, left, fork=False)
+        # A fork's tensor is one that a norm has saved.
+        wide = left if left.dtype is torch.float32 else right
+        keeps_terms = wide is self._forked and left.dtype is not right.dtype and not probability
+        dtype, feeding = self._feeding(reader, left, False, keeps_terms)
         y, total = fused.apply(self._module._modules[norm], branch, stream, probability, dtype, feeding)  # type: ignore[arg-type]
         self._normalized = total, norm, y
         return total
@@ -65,6 +69,7 @@ class Flow:
         y, alias = fused.apply(self._module._modules[name], x, None, 0.0, dtype, feeding)  # type: ignore[arg-type]
         if alias is not None:
             forks.offer("norm", x, alias)
+            self._forked = alias
         return y
 
     def project(self, names: tuple[str, ...], x: Any) -> Any:
@@ -135,7 +140,9 @@ class Flow:
             fused.stepped_aside = reason
         return fused if reason is None else None
 
-    def _feeding(self, reader: Reader, x: Tensor, fork: bool) -> tuple[torch.dtype | None, Feeding | None]:
+    def _feeding(
+        self, reader: Reader, x: Tensor, fork: bool, keeps_terms: bool = False
+    ) -> tuple[torch.dtype | None, Feeding | None]:
         """The dtype that a norm may write because only products read it, and what else its kernel should do."""
         dtype, precision, known = autocast.active_dtype(x), None, self._block.readers.get(reader)  # type: ignore[arg-type]
         if known is not None and reader is not None and (dtype is not None or self._block.feeds_8_bits):
@@ -143,5 +150,5 @@ class Flow:
             dtype = dtype if are_products else None
         elif known is None:
             dtype = None
-        wanted = (fork or precision is not None) and not torch.compiler.is_compiling()
-        return dtype, Feeding(fork, FORMATS[precision]) if wanted else None
+        wanted = (fork or keeps_terms or precision is not None) and not torch.compiler.is_compiling()
+        return dtype, Feeding(fork, FORMATS[precision], keeps_terms) if wanted else None

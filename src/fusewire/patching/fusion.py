@@ -71,8 +71,16 @@ class _Method:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        unbound = inspect.signature(getattr(type(self.module), self.name))
-        return inspect.Signature(list(unbound.parameters.values())[1:])
+        function = getattr(type(self.module), self.name)
+        return _bound_signature(function) if torch.compiler.is_compiling() else _known_signature(function)
+
+
+def _bound_signature(function: Any) -> inspect.Signature:
+    return inspect.Signature(list(inspect.signature(function).parameters.values())[1:])
+
+
+# BERT asks for its MLP's on every call.
+_known_signature = functools.cache(_bound_signature)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,8 +126,8 @@ def state(module: nn.Module) -> Fusion | str | None:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    if forward is None or isinstance(forward, _Forward):
+    forward = module.__dict__.get("forward")
+    if forward is None or getattr(forward, "func", None) is _forward:  # Tracing sees no subclass of a partial.
         return False
     # Removing a hook often leaves the class's own method behind as an attribute.
     return forward != type(module).forward.__get__(module)

@@ -20,14 +20,23 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     """A layer that computes `F.linear`. Subclasses with a forward of their own, quantised ones too, do not."""
+    if type(module) is nn.Linear and not module._modules:
+        return True
     if module._modules or isinstance(module, (torch.jit.ScriptModule, LazyModuleMixin)):
         return False
     return type(module).forward is nn.Linear.forward or _is_conv1d(module)
 
 
-def weight_of(layer: Any) -> Tensor:
+def tensor_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, past `nn.Module`'s slow search where the tensor is a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def weight_of(layer: nn.Module) -> Tensor:
     """The weight as [outputs, inputs]."""
-    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+    weight = tensor_of(layer, "weight")
+    return weight if isinstance(layer, nn.Linear) else weight.t()
 
 
 def small_copy(layer: Any, inputs: int, outputs: int) -> nn.Module:
@@ -51,8 +60,9 @@ def tensor_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
 
 
 def product_obstacle(x: Tensor, *layers: Any) -> str | None:
-    obstacle = tensor_obstacle(x, *(tensor for layer in layers for tensor in (layer.weight, layer.bias)))
-    if obstacle is None and autocast.active_dtype(x) is None and any(layer.weight.dtype != x.dtype for layer in layers):
+    tensors = [tensor_of(layer, name) for layer in layers for name in ("weight", "bias")]
+    obstacle = tensor_obstacle(x, *tensors)
+    if obstacle is None and autocast.active_dtype(x) is None and any(t.dtype != x.dtype for t in tensors[::2]):
         return "its input and its weights differ in dtype"
     return obstacle
 

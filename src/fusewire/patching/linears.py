@@ -12,7 +12,8 @@ from fusewire.patching.fusion import Fusion, LeaveAlone, has_foreign_forward, on
 from fusewire.patching.survey import Survey
 
 # 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
-_LEAST_RATIO = 600
+# GPT-2's 768 to 3072 falls just short: on an H100 it breaks even.
+_LEAST_RATIO = 625
 
 
 class LinearFusion(Fusion):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fusewire.blocks.linear_loss import linear_cross_entropy
 from fusewire.runtime import autocast
+from fusewire.runtime.internals import forward_gradients_enabled
 
 _OPERATORS = (
     "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv floordiv pow rpow matmul rmatmul neg abs"
@@ -80,7 +81,7 @@ class DeferredLogits:
 
     def real_logits(self) -> Tensor:
         if self._real is None:
-            if not torch.compiler.is_compiling() and self._call.grad_enabled and not torch._C._is_fwd_grad_enabled():
+            if not torch.compiler.is_compiling() and self._call.grad_enabled and not forward_gradients_enabled():
                 raise RuntimeError(f"this model hands its logits to a custom autograd function: {_ADVICE}")
             self._call.is_computed = True
             # All at once, as they were made: a later change in place must reach the views, and only them.

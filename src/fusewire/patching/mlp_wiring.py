@@ -42,7 +42,13 @@ class Wiring:
     def tensors(self, parts: Parts) -> tuple[Any, ...]:
         first, last = parts[self.first], parts[self.last]
         second = None if self.second is None else layers.weight_of(parts[self.second])
-        return layers.weight_of(first), first.bias, second, layers.weight_of(last), last.bias
+        return (
+            layers.weight_of(first),
+            layers.tensor_of(first, "bias"),
+            second,
+            layers.weight_of(last),
+            layers.tensor_of(last, "bias"),
+        )
 
     def reference(self, parts: Parts, x: Tensor) -> Tensor:
         y = mlp_reference.mlp(self.kind, x, *self.tensors(parts))

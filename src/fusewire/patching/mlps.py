@@ -52,7 +52,7 @@ class MlpFusion(Fusion):
             if expected is nn.Dropout and name != wiring.dropout and parts[name].training and parts[name].p > 0:
                 return f"{name} drops inside it"
         products = [parts[name] for name in (*wiring.inputs, wiring.last)]
-        if wiring.second is not None and any(layer.bias is not None for layer in products):
+        if wiring.second is not None and any(layers.tensor_of(layer, "bias") is not None for layer in products):
             return "a gated MLP with biases has no kernel"
         if wiring.norm is not None:
             norm = fusion.state(parts[wiring.norm])

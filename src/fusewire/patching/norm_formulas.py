@@ -12,6 +12,7 @@ from fusewire.ops.norm import reference as norm_reference
 from fusewire.ops.norm.feeding import Feeding
 from fusewire.ops.poly_norm import poly_norm_as
 from fusewire.ops.poly_norm import reference as poly_reference
+from fusewire.patching.layers import tensor_of
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Formula:
     def arguments(self, module: nn.Module) -> tuple[Any, Any, Any]:
         """The module's weight, bias and epsilon as they are now."""
         return (
-            getattr(module, self.weight) if self.weight else None,
-            getattr(module, self.bias) if self.bias else None,
+            tensor_of(module, self.weight) if self.weight else None,
+            tensor_of(module, self.bias) if self.bias else None,
             getattr(module, self.eps) if isinstance(self.eps, str) else self.eps,
         )
 

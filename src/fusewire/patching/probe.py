@@ -5,7 +5,6 @@ the meta device.
 """
 
 import contextlib
-import copy
 import functools
 import inspect
 import warnings
@@ -74,7 +73,8 @@ def takes_one_argument(module: nn.Module, method: str = "forward") -> bool:
 
 def bare(module: nn.Module) -> nn.Module:
     """A shallow copy without hooks or a replaced forward, so that a probe triggers nothing."""
-    twin = copy.copy(module)
+    twin = object.__new__(type(module))  # `copy` would run the constructor of a module that FSDP2 has sharded.
+    vars(twin).update(vars(module))
     vars(twin).update({name: value for name, value in vars(nn.Module()).items() if "hook" in name})
     for name, value in vars(module).items():
         if name == "forward" or is_added(name, value):

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusewire.ops.rope import fits, reference
 from fusewire.patching import layers, probe
 from fusewire.runtime import autocast
+from fusewire.runtime.tensors import promoted
 
 _PROBE_DIM = 16
 
@@ -59,8 +60,6 @@ def obstacle(rotation: Rotation, function: Any, q: Any, k: Any, cos: Any, sin: A
         return "its rotary function is not confirmed for these shapes"
     # Wider tables would widen the results, which under autocast attention narrows again.
     narrow = autocast.active_dtype(q)
-    if not all(
-        x.dtype in (narrow, torch.promote_types(x.dtype, torch.promote_types(cos.dtype, sin.dtype))) for x in (q, k)
-    ):
+    if not all(x.dtype in (narrow, promoted(x.dtype, promoted(cos.dtype, sin.dtype))) for x in (q, k)):
         return "its rotary tables are wider than its queries and keys"
     return None

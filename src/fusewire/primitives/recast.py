@@ -17,6 +17,21 @@ def largest(source_ptr, partial_ptr, COUNT: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(partial_ptr + tl.program_id(0), tl.max(found).to(tl.float32, bitcast=True))
 
 
+@kernel
+def multiply_pairs(
+    a_ptr, b_ptr, pairs_ptr, top_ptr, constant_ptr, count: tl.int64, constant: tl.float32, BLOCK: tl.constexpr
+):
+    """One program: `pairs = a · b` of limits, their maximum or NaN, and a constant that cuBLAS wants on the device."""
+    found = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, count, BLOCK):
+        index = tl.arange(0, BLOCK) + start
+        pairs = tl.load(a_ptr + index, index < count, other=0.0) * tl.load(b_ptr + index, index < count, other=0.0)
+        tl.store(pairs_ptr + index, pairs, index < count)
+        found = tl.maximum(found, magnitude(pairs))
+    tl.store(top_ptr, tl.max(found).to(tl.float32, bitcast=True))
+    tl.store(constant_ptr, constant)
+
+
 @triton.jit
 def _balance(share, UPPER: tl.constexpr):
     """One of two powers of two, as equal as can be, whose product is the power of two `share`."""

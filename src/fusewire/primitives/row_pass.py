@@ -56,6 +56,7 @@ def row_pass(
     first_ptr,
     second_ptr,
     activation_ptr,
+    activation_limit_ptr,
     first8_ptr,
     first_limit_ptr,
     second8_ptr,
@@ -115,7 +116,11 @@ def row_pass(
                     R.store(first_ptr, first, tile, column, T)
                 if second_ptr is not None:
                     R.store(second_ptr, second, tile, column, T)
-                if activation_ptr is not None:
+                if activation_limit_ptr is not None:
+                    limit = tl.load(activation_limit_ptr + tile[0], tile[2], other=1.0)
+                    activation = activation.to(a_ptr.dtype.element_ty).to(tl.float32)
+                    _store_quantized(activation_ptr, activation, limit, tile, column, T)
+                elif activation_ptr is not None:
                     R.store(activation_ptr, activation, tile, column, T)
                 if first8_ptr is not None:
                     _store_quantized(first8_ptr, first, first_limit, tile, column, T)

@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fusewire.runtime import backends
+from fusewire.runtime.internals import (
+    dispatch_modes,
+    func_transforms_active,
+    is_batched,
+    jit_tracing,
+    keeps_graph,
+    needs_plain_operations,
+)
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -19,11 +26,6 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = ("FakeTensor", "FunctionalTensor")
 
 _is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_func_transforms_active = torch._C._are_functorch_transforms_active
-_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
-_jit_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
 
 
 class Operator:
@@ -62,9 +64,9 @@ class Operator:
         """`variant` wraps the back end's module, for extras that only a direct kernel call gives."""
         compiling = _is_compiling()
         obstacle = None
-        if not compiling and (_func_transforms_active() or forward_ad._current_level >= 0 or _jit_tracing()):
+        if not compiling and needs_plain_operations():
             obstacle = "torch.func, forward-mode autograd and torch.jit.trace need the reference"
-        traced = compiling or _dispatch_modes() > 0
+        traced = compiling or dispatch_modes() > 0
         differentiable = False
         for tensor in tensors:
             if tensor is None:
@@ -92,9 +94,9 @@ class Operator:
 
     def emulate(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
         """Run `forward` and `backward` of the module `reference`, where the gradient is not a formula's."""
-        if _is_compiling() or _dispatch_modes() > 0:
+        if _is_compiling() or dispatch_modes() > 0:
             return self.forward_op("reference", *tensors, *options)
-        if _func_transforms_active() or forward_ad._current_level >= 0:
+        if needs_plain_operations() and not jit_tracing():
             raise RuntimeError(f"fusewire's 8-bit {self.name} supports neither torch.func nor forward-mode autograd")
         return self._apply(self.kernels("reference"), options, *tensors)
 
@@ -151,7 +153,7 @@ class Operator:
 def take_saved(ctx: Any) -> tuple[list[Any], bool]:
     """The saved tensors, and whether this is their last use, so that backward may overwrite or free its own."""
     saved = list(ctx.saved_tensors)
-    last_use = hasattr(ctx, "kernels") and not _keeps_graph() and _dispatch_modes() == 0
+    last_use = hasattr(ctx, "kernels") and not keeps_graph() and dispatch_modes() == 0
     if last_use and hasattr(ctx, "maybe_clear_saved_tensors"):
         ctx.maybe_clear_saved_tensors()
     return saved, last_use
@@ -164,14 +166,14 @@ def is_plain(tensor: Tensor) -> bool:
 
 def needs_formula() -> bool:
     """Whether a transform is active that can follow only plain PyTorch operations."""
-    return not _is_compiling() and (_func_transforms_active() or forward_ad._current_level >= 0 or _jit_tracing())
+    return not _is_compiling() and needs_plain_operations()
 
 
 def needs_reference_backward(grads: Tensors) -> bool:
     """Whether this backward is itself being differentiated or batched, which no kernel can follow."""
-    if torch.is_grad_enabled() or _func_transforms_active():
+    if torch.is_grad_enabled() or func_transforms_active():
         return True
-    return grads[0] is not None and _is_batched(grads[0])
+    return grads[0] is not None and is_batched(grads[0])
 
 
 def reference_gradients(

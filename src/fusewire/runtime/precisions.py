@@ -1,5 +1,7 @@
 """The 8-bit precisions, their number formats, and which hardware has them."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -30,7 +32,8 @@ def check(precision: str | None, tensor: Tensor) -> None:
     check_name(precision)
     if precision is None or not tensor.is_cuda or backends.forced() == "reference":
         return
-    available = _available(tensor.get_device())
+    index = tensor.get_device()
+    available = _available(index) if torch.compiler.is_compiling() else _known_available(index)
     if precision not in available:
         raise ValueError(
             f"precision {precision!r} needs tensor cores that {torch.cuda.get_device_name(tensor.device)} lacks:"
@@ -43,3 +46,16 @@ def _available(index: int) -> tuple[str | None, ...]:
         return None, "int8"
     capability = torch.cuda.get_device_capability(index)
     return tuple(FORMATS) if capability >= (8, 9) else (None, "int8") if capability >= (8, 0) else (None,)
+
+
+_known_available = functools.cache(_available)
+
+
+def has_wide_products(tensor: Tensor) -> bool:
+    """Whether torch can write a product of this tensor's 16-bit dtype in float32."""
+    return tensor.is_cuda and _is_ampere_or_later(tensor.get_device())
+
+
+@functools.cache
+def _is_ampere_or_later(index: int) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(index) >= (8, 0)

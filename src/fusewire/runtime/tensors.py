@@ -1,7 +1,7 @@
 """Small tensor helpers for operators."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if (dtype is None or dtype is tensor.dtype) and tensor.is_contiguous():
         return torch.empty_like(tensor)  # Keywords would cost a microsecond.
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """`torch.promote_types` for floating-point dtypes, without a call into torch's dispatcher."""
+    return first if first is second else torch.float64 if torch.float64 in (first, second) else torch.float32
+
+
+def in_dtype(tensor: Any, dtype: torch.dtype) -> Any:
+    return tensor if tensor is None or tensor.dtype is dtype else tensor.to(dtype)
 
 
 def gradient_for(tensor: Tensor | None, needed: bool) -> Tensor | None:
@@ -35,11 +44,14 @@ def widened(*tensors: Tensor | None) -> torch.dtype:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """The tensor as a matrix of its last dimension, even if it is empty or a scalar."""
-    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:]))
+    rank = tensor.ndim
+    return tensor if rank == 2 else tensor.flatten(0, -2) if rank > 2 else tensor.reshape(1, tensor.numel())
 
 
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
-    """A new contiguous tensor in another shape. Autograd would forbid changing a plain view in place."""
+    """A new contiguous tensor, which nothing else holds, in another shape. A view could not be changed in place."""
+    if type(fresh) is Tensor and not fresh.requires_grad and not fresh.is_meta and fresh.is_contiguous():
+        return fresh.resize_(shape)  # Several times cheaper than the operator below, which tracing needs.
     return fresh if fresh.shape == shape else torch.ops.aten._unsafe_view.default(fresh, shape)
 
 

@@ -1,6 +1,7 @@
 """The linear loss on Triton, around torch's matrix products."""
 
 import functools
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -11,14 +12,28 @@ from fusewire.ops.linear.gpu_formats import scaled
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch
 
-_LANES_PER_THREAD, _MOST_THREADS = 2, 1024
+
+@dataclass(frozen=True)
+class Plan:
+    classes: int
+    stride: int
+    smooth: bool
+    capped: bool
+    lanes: int
+    # One per thread. With fewer, two threads would hold one logit, which is overwritten in place.
+    edge_lanes: int
+    stages: int
+
+    @property
+    def body(self) -> int:
+        return self.classes // (8 * self.lanes) * (8 * self.lanes)
 
 
 @functools.cache
 def _plan(device: int, classes: int, stride: int, smooth: bool, capped: bool) -> Launch:
-    threads = min(max(triton.next_power_of_2(stride) // (32 * _LANES_PER_THREAD), 64), _MOST_THREADS)
-    warps = threads // devices.gpu(device).warp_size
-    return Launch(kernels.softmax, classes, stride, threads * _LANES_PER_THREAD, smooth, capped, num_warps=warps)
+    threads = min(max(triton.next_power_of_2(stride) // 64, 64), 1024)
+    plan = Plan(classes, stride, smooth, capped, 2 * threads, threads, 1)
+    return Launch(kernels.softmax, plan, num_warps=threads // devices.gpu(device).warp_size)
 
 
 def softmax(

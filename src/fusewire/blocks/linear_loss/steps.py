@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.operator import Tensors
+from fusewire.runtime.precisions import has_wide_products
 from fusewire.runtime.tensors import as_rows, gradient_for, reshaped
 
 # Per chunk: the most logits, and bounds on the rows. Each chunk reads and writes the weight's whole gradient.
@@ -164,7 +165,7 @@ def _product_into(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     """Sums across chunks stay in float32, so that their error does not grow with the number of chunks."""
     if a.dtype is torch.float32:
         total.addmm_(a, b, beta=int(add))
-    elif a.is_cuda and not torch.version.hip and a.numel() and b.numel() and torch.cuda.is_bf16_supported(False):
+    elif has_wide_products(a) and a.numel() and b.numel():
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=int(add), out=total)
     else:
         product = a.float() @ b.float() if a.dtype is torch.float16 else a @ b

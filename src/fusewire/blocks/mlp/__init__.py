@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fusewire.blocks.mlp.autograd import MLP
-from fusewire.ops.linear.arguments import cast_input, cast_parameter, gelu_kind, needs_gradients
+from fusewire.ops.linear.arguments import cast_input, check_parameter, each_needs_gradient, gelu_kind
 from fusewire.runtime import precisions
 
 
@@ -27,10 +27,10 @@ def plain_mlp(
     """`gelu_mlp` with any activation of the toolkit."""
     x = cast_input(input)
     precisions.check(precision, x)
-    w1 = cast_parameter("w1", w1, x, (None, x.shape[-1]), precision)
-    b1 = cast_parameter("b1", b1, x, (w1.shape[0],), precision)
-    w2 = cast_parameter("w2", w2, x, (None, w1.shape[0]), precision)
-    b2 = cast_parameter("b2", b2, x, (w2.shape[0],), precision)
+    check_parameter("w1", w1, x, (None, x.shape[-1]))
+    check_parameter("b1", b1, x, (w1.shape[0],))
+    check_parameter("w2", w2, x, (None, w1.shape[0]))
+    check_parameter("b2", b2, x, (w2.shape[0],))
     return _run(kind, precision, x, w1, b1, None, w2, b2)
 
 
@@ -43,11 +43,11 @@ def gated_mlp(kind: str, input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Te
     """`swiglu_mlp` with any activation of the toolkit."""
     x = cast_input(input)
     precisions.check(precision, x)
-    w_gate = cast_parameter("w_gate", w_gate, x, (None, x.shape[-1]), precision)
-    w_up = cast_parameter("w_up", w_up, x, tuple(w_gate.shape), precision)
-    w_down = cast_parameter("w_down", w_down, x, (None, w_gate.shape[0]), precision)
+    check_parameter("w_gate", w_gate, x, (None, x.shape[-1]))
+    check_parameter("w_up", w_up, x, tuple(w_gate.shape))
+    check_parameter("w_down", w_down, x, (None, w_gate.shape[0]))
     return _run(kind, precision, x, w_gate, None, w_up, w_down, None)
 
 
 def _run(kind: str, precision: str | None, *tensors: Tensor | None) -> Tensor:
-    return MLP(tensors, (kind, precision, [needs_gradients(tensor) for tensor in tensors]))[0]
+    return MLP(tensors, (kind, precision, each_needs_gradient(tensors)))[0]

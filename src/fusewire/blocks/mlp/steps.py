@@ -1,9 +1,11 @@
 """Forward and backward of an MLP, over a back end's toolkit.
 
 `a` and `b` are the activation's inputs: the results of the first layer and, in a gated MLP, of the second.
-Backward recomputes the activation from them, in the pass that reads them anyway. Two cases keep it, since
-that is faster: "fp8-all", in 8 bits, and the 16-bit GELU MLP, which has no such pass. There `a` holds the
+Backward recomputes the activation from them, in the pass that reads them anyway. The ungated MLP keeps it where
+that is faster: in 8 bits for "fp8-all", and in 16 bits, where there is no such pass. There `a` holds the
 activation's slope and `b` its value.
+
+Float32 weights under autocast are cast where they are used, so no copy of them is kept for backward.
 """
 
 from collections.abc import Sequence
@@ -16,7 +18,7 @@ from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.operator import Tensors
 from fusewire.runtime.precisions import FORMATS
-from fusewire.runtime.tensors import as_rows, with_leading
+from fusewire.runtime.tensors import as_rows, in_dtype, with_leading
 
 
 def forward(
@@ -32,7 +34,7 @@ def forward(
     needs: Sequence[bool],
 ) -> Tensors:
     """The result, then for backward: a, b, the 8-bit input and activation with their limits, three weights' limits."""
-    rows, format, dtype = as_rows(input), FORMATS[precision], input.dtype
+    format, dtype = FORMATS[precision], input.dtype
     training, all_fp8 = any(needs), precision == "fp8-all"
     a: Tensor | None
     hidden: Any
@@ -40,7 +42,9 @@ def forward(
     x8: Any = (None, None)
     with disabled(input):
         if format is None and w_b is None:
-            value, a = kit.linear_activation(kind, rows, w_a, bias_a, training)
+            value, a = kit.linear_activation(
+                kind, as_rows(input), in_dtype(w_a, dtype), in_dtype(bias_a, dtype), training
+            )
             hidden, b = Operand(value, None), value if needs[4] else None
         else:
             x: Any = layer.operand(kit, input, format)
@@ -55,6 +59,8 @@ def forward(
             a = b = None
         y, limit_out = layer.output(kit, hidden, w_out, bias_out, dtype)
     hidden8: Any = hidden.quantized.for_saving() if all_fp8 and needs[4] else (None, None)
+    if w_b is not None:
+        hidden8 = None, hidden8[1]
     return with_leading(y, input), a, b, *x8, *hidden8, limit_a, limit_b, limit_out
 
 
@@ -69,7 +75,7 @@ def backward(
     need_x, need_a, need_bias_a, need_b, need_out, need_bias_out = needs
     need_hidden, need_weights = any(needs[:4]), need_a or need_b
     has_slope = format is None and w_b is None
-    recompute = need_out and not all_fp8 and not has_slope
+    recompute = need_out and hidden8 is None and not has_slope
     dx = dw_a = dbias_a = dw_b = dw_out = None
 
     with disabled(dy):
@@ -91,16 +97,18 @@ def backward(
             b = None if has_slope else b
         if not need_hidden:
             if recompute:
-                dw_out = layer.weight_gradient(kit, grad, kit.activate(kind, a, b, None), w_out, dtype)
+                dw_out = layer.weight_gradient(
+                    kit, grad, kit.activate(kind, a, b, format if all_fp8 else None), w_out, dtype
+                )
             return None, None, None, None, dw_out, dbias_out
 
         bias = bias_a if need_bias_a else None
         if has_slope:
-            wide, dbias_a = kit.slope_product(as_rows(dy), w_out, a, bias, last_use)
+            wide, dbias_a = kit.slope_product(grad.wide, in_dtype(w_out, dtype), a, bias, last_use)  # type: ignore[arg-type]
             da, db, value = Operand(wide, None), Operand(None, None), None
         else:
             dhidden = layer.input_gradient(kit, grad, w_out, limits[2], dtype)
-            grad = Operand(grad.wide, None)
+            grad = grad if all_fp8 and recompute else Operand(grad.wide, None)
             da, db, dbias_a, value = kit.activate_backward(
                 kind,
                 dhidden,
@@ -110,14 +118,17 @@ def backward(
                 wide=format is None or (need_weights and not all_fp8),
                 bias=bias,
                 activation=recompute,
+                activation_limits=hidden_limits if recompute else None,
                 overwrite_grad=True,
                 overwrite_inputs=last_use,
             )
             del dhidden
         del a, b
         if recompute:
-            dw_out = layer.weight_gradient(kit, grad, Operand(value, None), w_out, dtype)
-        del value
+            hidden = Operand(None, Quantized(value, hidden_limits)) if all_fp8 else Operand(value, None)  # type: ignore[arg-type]
+            dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype)
+            del hidden
+        del value, grad
 
         if need_x:
             dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)

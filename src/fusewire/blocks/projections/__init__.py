@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusewire.blocks.projections.autograd import PROJECTIONS
 from fusewire.blocks.projections.steps import MOST_LAYERS
-from fusewire.ops.linear.arguments import cast_input, cast_parameter, needs_gradients
+from fusewire.ops.linear.arguments import cast_input, cast_parameter, check_parameter, each_needs_gradient
 from fusewire.runtime import precisions
 
 __all__ = ["MOST_LAYERS", "Layer", "project"]
@@ -32,11 +32,12 @@ def project(input: Tensor, layers: Sequence[Layer], precision: str | None = None
     precisions.check(precision, x)
     tensors: list[Tensor | None] = [x]
     for layer in layers:
-        weight = cast_parameter("weight", layer.weight, x, (None, x.shape[-1]), precision)
-        tensors += [weight, cast_parameter("bias", layer.bias, x, (weight.shape[0],), precision), None, None]
+        check_parameter("weight", weight := layer.weight, x, (None, x.shape[-1]))
+        check_parameter("bias", layer.bias, x, (weight.shape[0],))
+        tensors += [weight, layer.bias, None, None]
         if layer.down is not None:
             down = cast_parameter("down", layer.down, x, (None, x.shape[-1]), None)
             tensors[-2:] = down, cast_parameter("up", layer.up, x, (weight.shape[0], down.shape[0]), None)
     tensors += [None] * (4 * (MOST_LAYERS - len(layers)))
-    options = [float(layer.scale) for layer in layers], precision, [needs_gradients(tensor) for tensor in tensors]
+    options = [float(layer.scale) for layer in layers], precision, each_needs_gradient(tensors)
     return PROJECTIONS(tuple(tensors), options)[: len(layers)]

@@ -1,5 +1,6 @@
 """Checking and casting the arguments of matrix products."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fusewire.ops.linear import sharing
 from fusewire.runtime import autocast, checks
+from fusewire.runtime.tensors import in_dtype
 
 _KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -32,19 +34,17 @@ def cast_parameter(
     name: str, tensor: Tensor | None, x: Tensor, shape: tuple[int | None, ...], precision: str | None
 ) -> Any:
     """A weight or bias, checked, in the dtype that its product reads. An 8-bit product quantises the master copy."""
-    if tensor is None and len(shape) == 1:
-        return None
     check_parameter(name, tensor, x, shape)
-    assert tensor is not None
-    return tensor.to(x.dtype) if precision is None and tensor.dtype is not x.dtype else tensor
+    return in_dtype(tensor, x.dtype) if precision is None else tensor
 
 
 def check_parameter(name: str, tensor: Any, x: Tensor, shape: tuple[int | None, ...]) -> None:
-    """In `shape`, None is any size."""
+    """A weight, or a bias or None. In `shape`, only the first size or the second may be None, for any size."""
+    if tensor is None and len(shape) == 1:
+        return
     checks.companion(name, tensor, x, None)
-    if tensor.ndim != len(shape) or any(
-        size is not None and size != found for size, found in zip(shape, tensor.shape, strict=True)
-    ):
+    found = tuple(tensor.shape)
+    if found != shape and shape not in ((None, *found[1:]), (*found[:1], None, *found[2:]))[: len(found)]:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape ({wanted}{',' * (len(shape) == 1)}), got {tuple(tensor.shape)}")
     if tensor.dtype is x.dtype:
@@ -55,4 +55,9 @@ def check_parameter(name: str, tensor: Any, x: Tensor, shape: tuple[int | None, 
 
 
 def needs_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return any(each_needs_gradient(tensors))
+
+
+def each_needs_gradient(tensors: Sequence[Tensor | None]) -> list[bool]:
+    enabled = torch.is_grad_enabled()
+    return [enabled and tensor is not None and tensor.requires_grad for tensor in tensors]

@@ -7,13 +7,14 @@ import triton
 from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Quantized
-from fusewire.primitives.recast import largest, recast
+from fusewire.primitives.recast import largest, multiply_pairs, recast
 from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 from fusewire.runtime.precisions import FULL_SCALE
 from fusewire.runtime.tensors import padded
 
 _LARGEST_PROGRAMS, _LARGEST_BLOCK = 4 if INTERPRETING else 512, 8192
+_PAIRS = Launch(multiply_pairs, 16384, num_warps=16)
 
 
 @functools.cache
@@ -52,8 +53,8 @@ def _recast(
 
 def stored_layout(matrix: Tensor) -> tuple[Tensor, bool]:
     """A contiguous matrix, and whether it is `matrix` transposed. Only other layouts are copied."""
-    if not matrix.is_contiguous() and matrix.T.is_contiguous():
-        return matrix.T, True
+    if not matrix.is_contiguous() and (flipped := matrix.t()).is_contiguous():
+        return flipped, True
     return matrix.contiguous(), False
 
 
@@ -73,7 +74,9 @@ def quantize_tensor(matrix: Tensor, format: torch.dtype, limit: Tensor | None = 
         maxima = matrix.new_empty(_LARGEST_PROGRAMS, dtype=torch.float32)
         _largest_plan(source.numel())(source.get_device(), _LARGEST_PROGRAMS, (source, maxima))
     limit = maxima.new_empty(1)
-    return Quantized(_recast(source, source.shape[1], values, transpose, "quantize", len(maxima), maxima, limit), limit)
+    return Quantized(
+        _recast(source, source.shape[1], values, transpose, "quantize", maxima.shape[0], maxima, limit), limit
+    )
 
 
 def dequantize(matrix: Quantized, width: int, dtype: torch.dtype) -> Tensor:
@@ -85,6 +88,13 @@ def dequantize(matrix: Quantized, width: int, dtype: torch.dtype) -> Tensor:
 def scaled(matrix: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous matrix times one factor, in `dtype`."""
     return _recast(matrix, matrix.shape[1], torch.empty_like(matrix, dtype=dtype), False, "scale", 0, factor)
+
+
+def pair_limits(a: Tensor, b: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The products of two rows' limits, the largest of them, and `unit` as a tensor."""
+    pairs, top, constant = torch.empty_like(a), a.new_empty(()), a.new_empty(())
+    _PAIRS(a.get_device(), 1, (a, b, pairs, top, constant), a.shape[0], unit)
+    return pairs, top, constant
 
 
 def balanced_transpose(values: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from fusewire.ops.linear import reference_toolkit
-from fusewire.ops.linear.gpu_formats import balanced_transpose, dequantize, quantize_tensor, stored_layout, transposed
+from fusewire.ops.linear.gpu_formats import (
+    balanced_transpose,
+    dequantize,
+    pair_limits,
+    quantize_tensor,
+    stored_layout,
+    transposed,
+)
 from fusewire.ops.linear.gpu_passes import activate, activate_backward
 from fusewire.ops.linear.toolkit import Quantized
 from fusewire.primitives import gemm_plans
@@ -36,7 +43,7 @@ def product(
     if not a.values.numel() or not b.values.numel():
         return reference_toolkit.product(a, b, dtype, bias, addend)
     format, terms = a.values.dtype, a.values.shape[1]
-    out = a.values.new_empty((len(a.values), len(b.values)), dtype=dtype) if addend is None else addend
+    out = a.values.new_empty((a.values.shape[0], b.values.shape[0]), dtype=dtype) if addend is None else addend
     most = _MOST_FP8_TERMS if format is FP8 else MOST_INT8_TERMS
     limits, unit, bias = (a.limits, b.limits), FULL_SCALE[format] ** -2, dense(bias)
     if terms <= most:
@@ -52,12 +59,10 @@ def product(
 def outer_product(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
     if not a.values.numel() or not b.values.numel():
         return reference_toolkit.outer_product(a, b, dtype)
-    pairs = a.limits * b.limits
-    top = pairs.amax()
+    pairs, top, unit = pair_limits(a.limits, b.limits, FULL_SCALE[FP8] ** -2)
     left, right = balanced_transpose(a.values, pairs, top, True), balanced_transpose(b.values, pairs, top, False)
     # This sum runs over all rows, so it goes to cuBLAS, which keeps it in float32 at little cost.
-    unit = top.new_full((), FULL_SCALE[FP8] ** -2)
-    return torch._scaled_mm(left, right.T, top, unit, out_dtype=dtype, use_fast_accum=False)
+    return torch._scaled_mm(left, right.t(), top, unit, out_dtype=dtype, use_fast_accum=False)
 
 
 def linear_activation(
@@ -87,7 +92,7 @@ def _linear_activation(
     b, is_transposed = stored_layout(weight)
     if is_transposed and x.element_size() == 4 and not short:  # Tensor cores read float32 K-major only.
         b, is_transposed = transposed(b), False
-    out = x.new_empty((len(x), len(weight)))
+    out = x.new_empty((x.shape[0], weight.shape[0]))
     slope = torch.empty_like(out) if training else None
     run_gemm(x, b, not is_transposed, out, bias=bias, second=slope, activation=kind, short=short)
     return out, slope
@@ -105,5 +110,5 @@ def slope_product(
     partial = run_gemm(dy.contiguous(), b, k_major, da, given=slope, activation="slope", column_sums=bias is not None)
     if partial is not None:
         launch, programs = fold_plan(da.get_device(), da.shape[1], 0)
-        launch(da.get_device(), programs, (partial, dbias, None), len(partial))
+        launch(da.get_device(), programs, (partial, dbias, None), partial.shape[0])
     return da, dbias

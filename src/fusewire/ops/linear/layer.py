@@ -1,5 +1,6 @@
 """The three products of one linear layer, in any precision, over a back end's toolkit."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from fusewire.ops.linear import sharing
 from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
-from fusewire.runtime.tensors import as_rows
+from fusewire.runtime.precisions import has_wide_products
+from fusewire.runtime.tensors import as_rows, in_dtype
 
 
 def operand(kit: Toolkit, input: Tensor, format: torch.dtype | None) -> Operand:
@@ -34,9 +36,10 @@ def output(
     if x.quantized is not None:
         weight8 = kit.quantize_tensor(weight, x.quantized.values.dtype)
         return kit.product(x.quantized, weight8, dtype, bias, addend), weight8.limits
+    weight = in_dtype(weight, dtype)
     if addend is None:
-        return F.linear(x.wide, weight, bias), None
-    return (addend if bias is None else addend.add_(bias)).addmm_(x.wide, weight.T), None
+        return F.linear(x.wide, weight, in_dtype(bias, dtype)), None
+    return (addend if bias is None else addend.add_(bias)).addmm_(x.wide, weight.t()), None
 
 
 def input_gradient(
@@ -50,24 +53,28 @@ def input_gradient(
 ) -> Tensor:
     """`dy @ weight + addend` for an `Operand`. The addend is overwritten."""
     if dy.quantized is None:
-        return dy.wide @ weight if addend is None else addend.addmm_(dy.wide, weight)
-    weight8 = quantize_weight(kit, weight.T, dy.quantized.values.dtype, vector_wise, limit)
+        weight = in_dtype(weight, dtype)
+        return torch.mm(dy.wide, weight) if addend is None else addend.addmm_(dy.wide, weight)
+    weight8 = quantize_weight(kit, weight.t(), dy.quantized.values.dtype, vector_wise, limit)
     return kit.product(dy.quantized, weight8, dtype, addend=addend)
 
 
 def weight_gradient(kit: Toolkit, dy: Operand, x: Operand, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`dy.T @ x`, in fp8 unless `dy` is at hand in a wider form."""
-    if not weight.is_contiguous() and weight.T.is_contiguous():
+    """`dy.T @ x` in the weight's dtype, computed in fp8 unless `dy` is at hand in a wider form."""
+    if not weight.is_contiguous() and weight.t().is_contiguous():
         # In the weight's own layout, or autograd would copy it.
-        return _outer(kit, x, dy, weight.T.shape, dtype, dy.wide is None).T
-    return _outer(kit, dy, x, weight.shape, dtype, dy.wide is None)
+        return _outer(kit, x, dy, weight.shape[::-1], dtype, weight.dtype, dy.wide is None).t()
+    return _outer(kit, dy, x, weight.shape, dtype, weight.dtype, dy.wide is None)
 
 
-def _outer(kit: Toolkit, a: Any, b: Any, shape: torch.Size, dtype: torch.dtype, in_fp8: bool) -> Tensor:
+def _outer(
+    kit: Toolkit, a: Any, b: Any, shape: Sequence[int], dtype: torch.dtype, result: torch.dtype, in_fp8: bool
+) -> Tensor:
     if in_fp8:
-        return kit.outer_product(a.quantized, b.quantized, dtype)[: shape[0], : shape[1]].contiguous()
-    left, right = (
-        kit.dequantize(operand.quantized, width, dtype) if operand.wide is None else operand.wide
-        for operand, width in zip((a, b), shape, strict=True)
-    )
-    return left.T @ right
+        product = kit.outer_product(a.quantized, b.quantized, result)
+        return product if product.shape == shape else product[: shape[0], : shape[1]].contiguous()
+    left = kit.dequantize(a.quantized, shape[0], dtype) if a.wide is None else a.wide
+    right = kit.dequantize(b.quantized, shape[1], dtype) if b.wide is None else b.wide
+    if result is torch.float32 and dtype is not result and has_wide_products(left) and left.numel() and right.numel():
+        return torch.mm(left.t(), right, out_dtype=result)
+    return in_dtype(torch.mm(left.t(), right), result)

@@ -65,6 +65,7 @@ def activate_backward(
     wide: bool,
     bias: Tensor | None = None,
     activation: bool = False,
+    activation_limits: Tensor | None = None,
     overwrite_grad: bool = False,
     overwrite_inputs: bool = False,
 ) -> Gradients:
@@ -75,11 +76,12 @@ def activate_backward(
         first = _through(kind, g if b is None else g * b, x).to(dtype)
         if b is not None:
             second = _operand((g * apply(kind, x)).to(dtype), format, wide)
+    value = activate(kind, a, b, None).wide if activation and a is not None else None
     return Gradients(
         _operand(first, format, wide),
         second,
         None if bias is None else first.sum(0, dtype=sum_dtype).to(bias.dtype),
-        activate(kind, a, b, None).wide if activation and a is not None else None,
+        value if value is None or activation_limits is None else _quantize(value, activation_limits, FP8).values,
     )
 
 

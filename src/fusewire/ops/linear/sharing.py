@@ -1,8 +1,7 @@
 """Letting the steps of one block, such as query, key and value, share what they make of a common input."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -19,17 +18,17 @@ class _Scope(threading.local):
 _scope = _Scope()
 
 
-@contextlib.contextmanager
-def sharing_inputs() -> Iterator[None]:
+class sharing_inputs:
     """Nothing outlives the outermost scope, so a later step or a CUDA graph capture never meets a stale copy."""
-    if torch.compiler.is_compiling() or _scope.memory is not None:
-        yield
-        return
-    _scope.memory = {}
-    try:
-        yield
-    finally:
-        _scope.memory = None
+
+    def __enter__(self) -> None:
+        self._is_outermost = not torch.compiler.is_compiling() and _scope.memory is None
+        if self._is_outermost:
+            _scope.memory = {}
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_outermost:
+            _scope.memory = None
 
 
 def recall(purpose: str, tensor: Any, setting: object) -> Any:

@@ -57,12 +57,14 @@ class Toolkit(Protocol):
         wide: bool,
         bias: Tensor | None = None,
         activation: bool = False,
+        activation_limits: Tensor | None = None,
         overwrite_grad: bool = False,
         overwrite_inputs: bool = False,
     ) -> Gradients:
         """The gradients of `activate`, `wide` and in `format`. A `bias` asks for its gradient.
 
-        For the kind "slope", `a` is the activation's slope itself.
+        For the kind "slope", `a` is the activation's slope itself. With `activation_limits`, the activation
+        comes as fp8 rows that have these limits.
         """
 
     def quantize_tensor(self, matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fusewire.ops.norm.autograd import NORM
+from fusewire.ops.norm.cpu_shortcut import try_norm
 from fusewire.ops.norm.feeding import Feeding
 from fusewire.runtime import checks
 from fusewire.runtime.autocast import float32_devices, in_float32
 from fusewire.runtime.dropout import draw_seed
+from fusewire.runtime.tensors import promoted
 
 Shape = int | Sequence[int]
 
@@ -58,6 +60,10 @@ def layer_norm(
     `(y, mean, std)` with `std = sqrt(var + eps)`. Both statistics are float32 (float64 for float64
     input), keep the normalised dimensions at size 1, and carry no gradient.
     """
+    if axis is None and not return_stats:
+        y = try_norm(input, normalized_shape, weight, bias, eps, True)
+        if y is not None:
+            return y
     y, _, mean, std = normalize(input, None, normalized_shape, weight, bias, eps, True, axis=axis, stats=return_stats)
     return (y, mean, std) if return_stats else y
 
@@ -74,6 +80,10 @@ def rms_norm(
     weight_offset = checks.number("weight_offset", weight_offset)
     if weight is None and weight_offset:
         raise ValueError(f"weight_offset must be 0 when weight is None, got {weight_offset}")
+    if not weight_offset:
+        y = try_norm(input, normalized_shape, weight, None, _FLOAT32_EPS if eps is None else eps, False)
+        if y is not None:
+            return y
     return normalize(input, None, normalized_shape, weight, None, eps, False, weight_offset=weight_offset)[0]
 
 
@@ -136,7 +146,7 @@ def normalize(
     sum_dtype = input.dtype
     if residual is not None:
         checks.companion("residual", residual, input, sizes)
-        sum_dtype = torch.promote_types(sum_dtype, residual.dtype)
+        sum_dtype = promoted(sum_dtype, residual.dtype)
     if eps is None and not center:
         eps = _FLOAT64_EPS if sum_dtype is torch.float64 else _FLOAT32_EPS
     eps = checks.number("eps", eps, 0.0)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """What the norm saves for backward, and how it turns incoming gradients into a kernel call."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,24 +23,29 @@ def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results:
         ctx.save_for_backward(x, weight, bias, seed)
     else:
         ctx.dtypes = x.dtype, None if residual is None else residual.dtype
-        ctx.save_for_backward(total, weight, bias, seed)
+        if getattr(getattr(ctx, "kernels", None), "keeps_terms", False):
+            wide, narrow = (x, residual) if x.dtype is total.dtype else (residual, x)
+            ctx.save_for_backward(wide, weight, bias, seed, narrow)
+        else:
+            ctx.save_for_backward(total, weight, bias, seed)
         ctx.set_materialize_grads(False)
     if mean is not None:
         ctx.mark_non_differentiable(mean, std)
 
 
 def _differentiate(ctx: Any, kernels: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
-    x, weight, bias, seed = ctx.saved_tensors
+    x, weight, bias, seed, *addend = ctx.saved_tensors
     dy, dsum = grads[:2]
     if dy is None or needs_reference_backward(grads):
-        return _differentiate_reference(ctx.options, (x, weight, bias), seed, needs, dy, dsum)
+        return _differentiate_reference(ctx.options, (sum(addend, x), weight, bias), seed, needs, dy, dsum)
 
     x_dtype, residual_dtype = ctx.dtypes
     # Without dropout both addends get the same gradient, which is then written once.
     shared = needs[0] and needs[1] and seed is None and x_dtype == residual_dtype
     dx_dtype = x_dtype if needs[0] else None
     dresidual_dtype = residual_dtype if needs[1] and not shared else None
-    dx, dresidual, dweight, dbias = kernels.backward(
+    backward = functools.partial(kernels.backward, addend=addend[0]) if addend else kernels.backward
+    dx, dresidual, dweight, dbias = backward(
         x, dy, dsum, weight, bias, seed, *ctx.options[:6], dx_dtype, dresidual_dtype, needs[2:4]
     )
     return dx, dx if shared else dresidual, dweight, dbias, None

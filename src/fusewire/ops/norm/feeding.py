@@ -16,15 +16,20 @@ class Feeding:
     A `fork` returns the input again in place of the residual sum. A residual add that reads this alias sends
     its gradient through the norm's backward, which spares autograd a pass to add the two. With a `format`,
     forward also writes the 8-bit copy that the next layers read.
+
+    `keeps_terms` saves a float32 sum's two terms for backward in place of the sum. That takes half the memory
+    where one term is 16-bit, and the other is saved anyway.
     """
 
-    def __init__(self, fork: bool, format: torch.dtype | None) -> None:
+    def __init__(self, fork: bool, format: torch.dtype | None, keeps_terms: bool = False) -> None:
+        self.keeps_terms = keeps_terms
         self._fork = fork
         self._format = format
         self._quantized: Quantized | None = None
 
     def __call__(self, kernels: Any) -> "Feeding":
         self._kernels, self.backward = kernels, kernels.backward
+        self.keeps_terms &= getattr(kernels, "TAKES_ADDEND", False)
         return self
 
     def forward(self, x: Tensor, *arguments: Any) -> Tensors:

@@ -19,6 +19,7 @@ from fusewire.runtime.tensors import dense, zero_all
 _NO_DROPOUT = threshold_and_scale(0.0)
 # Wider rows would not stay in the registers until their limit is known.
 _WIDEST_QUANTIZED = 8192
+TAKES_ADDEND = True
 
 
 def _inner_multiple(inner: int) -> int:
@@ -75,7 +76,9 @@ def backward(
     bias: Tensor | None,
     seed: Tensor | None,
     *options: Any,
+    addend: Tensor | None = None,
 ) -> Tensors:
+    """With an `addend`, the norm's input was `x + addend`."""
     gradients = allocate_gradients(x, dy, dsum, weight, bias, seed, *options)
     width, inner, center, eps, weight_offset, dropout_p = options[:6]
     dweight, dbias = gradients[2:]
@@ -85,10 +88,13 @@ def backward(
 
     device, rows = x.get_device(), x.numel() // width
     item = max(x.element_size(), dy.element_size())
-    launch = _backward_plan(device, width, _inner_multiple(inner), item, center, 2 if dsum is None else 3)
+    inputs = 2 if dsum is None else 3
+    if addend is not None and dy.element_size() == 4:  # Two 16-bit tensors count as one.
+        inputs += 1
+    launch = _backward_plan(device, width, _inner_multiple(inner), item, center, inputs)
     split = 0 if dweight is None else width
     columns = split if dbias is None else split + width
-    tensors = (x.contiguous(), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)
+    tensors = (x.contiguous(), dense(addend), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)
     dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
     launch.with_gradients(tensors, dweight, dbias, split, columns, rows, inner, eps, weight_offset, *dropout)
     return gradients

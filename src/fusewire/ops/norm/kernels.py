@@ -27,6 +27,14 @@ def _load_sum(x_ptr, residual_ptr, seed_ptr, sum_ptr, tile, column, threshold, s
 
 
 @triton.jit
+def _load_input(x_ptr, addend_ptr, tile, column, T: tl.constexpr, LAST_USE: tl.constexpr = False):
+    x = R.load(x_ptr, tile, column, T, LAST_USE)
+    if addend_ptr is not None:  # Forward has kept the two terms of a float32 sum.
+        x += R.load(addend_ptr, tile, column, T, LAST_USE)
+    return x
+
+
+@triton.jit
 def _pivot(blocks, T: tl.constexpr):
     """The mean of the row's leading blocks."""
     total = blocks[0]
@@ -143,6 +151,7 @@ def forward(
 @kernel
 def backward(
     x_ptr,
+    addend_ptr,
     dy_ptr,
     dsum_ptr,
     weight_ptr,
@@ -173,13 +182,14 @@ def backward(
     for index in tl.range(walker, tl.cdiv(rows, T.rows).to(tl.int32), walkers, num_stages=T.stages):
         tile = R.locate(index, rows, inner, T)
         R.prefetch(x_ptr, index + walkers, rows, T)
+        R.prefetch(addend_ptr, index + walkers, rows, T)
         R.prefetch(dy_ptr, index + walkers, rows, T)
         R.prefetch(dsum_ptr, index + walkers, rows, T)
         xs = ()
         dys = ()
         for chunk in tl.static_range(T.chunks):
             column = R.columns(first_column, chunk, T)
-            xs = xs + (R.load(x_ptr, tile, column, T),)
+            xs = xs + (_load_input(x_ptr, addend_ptr, tile, column, T),)
             dys = dys + (R.load(dy_ptr, tile, column, T),)
 
         if not CENTER:
@@ -187,7 +197,7 @@ def backward(
         elif T.segments == 1 and not T.reload:
             pivot = _pivot(xs, T)
         else:
-            pivot = _pivot((R.load(x_ptr, tile, R.columns(0, 0, T), T),), T)
+            pivot = _pivot((_load_input(x_ptr, addend_ptr, tile, R.columns(0, 0, T), T),), T)
 
         terms = ()
         for chunk in tl.static_range(T.chunks):
@@ -216,7 +226,8 @@ def backward(
             for chunk in tl.static_range(T.chunks):
                 column = R.columns(first_column, chunk, T)
                 if T.reload:
-                    x, dy = R.load(x_ptr, tile, column, T, True), R.load(dy_ptr, tile, column, T, True)
+                    x = _load_input(x_ptr, addend_ptr, tile, column, T, True)
+                    dy = R.load(dy_ptr, tile, column, T, True)
                 else:
                     x, dy = xs[chunk], dys[chunk]
                 d = _deviation(x, pivot, column, T, CENTER)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusewire.runtime.tensors import empty_like, gradient_for
+from fusewire.runtime.tensors import empty_like, gradient_for, promoted
 
 
 def allocate(
@@ -24,7 +24,7 @@ def allocate(
     stats_rows: int | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The normalised tensor, the residual sum, and the flat mean and deviation."""
-    total = None if residual is None else empty_like(x, torch.promote_types(x.dtype, residual.dtype))
+    total = None if residual is None else empty_like(x, promoted(x.dtype, residual.dtype))
     if stats_rows is None:
         return empty_like(x, dtype), total, None, None
     mean = x.new_empty(stats_rows, dtype=torch.float32)

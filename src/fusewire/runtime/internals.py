@@ -1,0 +1,46 @@
+"""The questions that only torch's private functions answer. Where one is gone, a slower but safe answer stands in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+# The private names that this torch lacks.
+MISSING: list[str] = []
+
+
+def _private(path: str, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return functools.reduce(getattr, path.split("."), torch._C)  # type: ignore[return-value]
+    except AttributeError:
+        MISSING.append(path)
+        return fallback
+
+
+def _has_no_memory(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):
+        return True
+    return False
+
+
+any_autocast = _private("_is_any_autocast_enabled", lambda: True)
+# Taken as active, a mode sends every call through the registered operators.
+dispatch_modes = _private("_len_torch_dispatch_stack", lambda: 1)
+# Taken as active, a transform sends every call to the reference.
+func_transforms_active = _private("_are_functorch_transforms_active", lambda: True)
+is_batched = _private("_functorch.is_legacy_batchedtensor", _has_no_memory)
+jit_tracing = _private("_is_tracing", torch.jit.is_tracing)
+keeps_graph = _private("_autograd._get_current_graph_task_keep_graph", lambda: True)
+# False inside a custom autograd function's forward.
+forward_gradients_enabled = _private("_is_fwd_grad_enabled", torch.is_grad_enabled)
+has_kernel = _private("_dispatch_has_kernel_for_dispatch_key", lambda name, key: "layer_norm" in name and "CUDA" in key)
+
+
+def needs_plain_operations() -> bool:
+    """Whether `torch.func`, forward-mode autograd or `torch.jit.trace` is watching, which no kernel can serve."""
+    return func_transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0 or jit_tracing()
