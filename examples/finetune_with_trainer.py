@@ -1,0 +1,36 @@
+"""Fine-tune a pretrained language model with transformers' Trainer."""
+
+import argparse
+import tempfile
+
+import torch
+from corpus import sequences
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import fusewire as fw
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="openai-community/gpt2")
+parser.add_argument("--steps", type=int, default=50)
+parser.add_argument("--length", type=int, default=256)
+options = parser.parse_args()
+
+model = fw.patch(AutoModelForCausalLM.from_pretrained(options.model))
+ids = sequences(AutoTokenizer.from_pretrained(options.model), options.length)
+rows = [{"input_ids": row, "labels": row} for row in ids]
+
+with tempfile.TemporaryDirectory() as folder:
+    arguments = TrainingArguments(
+        folder,
+        max_steps=options.steps,
+        per_device_train_batch_size=4,
+        bf16=torch.cuda.is_available(),
+        max_grad_norm=0,  # The optimizer clips, in its own pass.
+        save_strategy="no",
+        report_to="none",
+    )
+    optimizer = fw.optim.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
+    trainer = Trainer(model, arguments, train_dataset=rows[8:], eval_dataset=rows[:8], optimizers=(optimizer, None))
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    print(f"loss {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")

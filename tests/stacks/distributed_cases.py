@@ -1,0 +1,162 @@
+"""Run by `torchrun`: each case trains a patched model across the ranks, and checks it against one plain process."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import fusewire as fw
+from tests.support import architectures, models
+
+DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("WORLD_SIZE") == "1" else "cpu"
+# A large epsilon keeps Adam from turning rounding noise in a gradient of zero into a whole step.
+SETTINGS = {"lr": 0.01, "eps": 1e-3}
+WHOLE = StateDictOptions(full_state_dict=True)
+
+
+def fresh(family="llama", device=DEVICE, **config):
+    torch.manual_seed(0)
+    return models.language_model(family, use_cache=False, **config).to(device)
+
+
+def train(model, steps, optimizer=None, split=False, autocast=False, device=DEVICE):
+    """Each step's loss over the joined batch. Without an `optimizer`, with torch's AdamW and clipping."""
+    stepper, losses = optimizer or torch.optim.AdamW(model.parameters(), **SETTINGS), []
+    for step in steps:
+        ids = torch.randint(99, (4, 9), generator=torch.Generator().manual_seed(step)).to(device)
+        ids = ids.chunk(dist.get_world_size())[dist.get_rank()] if split else ids
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        if optimizer is None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        stepper.step()
+        stepper.zero_grad()
+        losses.append(loss.detach())
+    losses = torch.stack(losses)
+    if split:
+        dist.all_reduce(losses)
+    return losses / (dist.get_world_size() if split else 1)
+
+
+def ours(model):
+    return fw.optim.AdamW(model.parameters(), max_grad_norm=0.5, **SETTINGS)
+
+
+def assert_trains_like(plain, model, loss_tolerance=1e-5, weight_tolerance=2e-5, autocast=False):
+    found = train(model, range(3), ours(model), split=True, autocast=autocast)
+    torch.testing.assert_close(found, train(plain, range(3), autocast=autocast), rtol=loss_tolerance, atol=0)
+    weights = get_model_state_dict(model, options=WHOLE)
+    torch.testing.assert_close(weights, dict(plain.state_dict()), rtol=0, atol=weight_tolerance, check_device=False)
+    report = fw.explain(model)
+    assert "linear_cross_entropy" in report.fused.values()
+    assert not report.stepped_aside, report
+
+
+def sharded(model, *others, **options):
+    options["mesh"] = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    for module in (*model.model.layers, *others, model):
+        fully_shard(module, **options)
+    return model
+
+
+def ddp():
+    for family, unused in (("llama", False), ("gpt2", True)):
+        model = DistributedDataParallel(fw.patch(fresh(family)), find_unused_parameters=unused)
+        assert_trains_like(fresh(family), model)
+
+
+def ddp_in_16_and_8_bits():
+    for precision, tolerance in ((None, 1e-3), ("int8", 5e-3)):
+        model = DistributedDataParallel(fw.patch(fresh(), precision=precision, quantize_small=True))
+        assert_trains_like(fresh(), model, tolerance, 0.02, autocast=True)
+
+
+def fsdp_with_tied_embeddings_and_checkpointing():
+    model = fw.patch(fresh(tie_word_embeddings=True))
+    model.gradient_checkpointing_enable()
+    assert_trains_like(fresh(tie_word_embeddings=True), sharded(model))
+
+
+def fsdp_with_a_head_of_its_own_patched_afterwards():
+    model = fresh()
+    assert_trains_like(fresh(), fw.patch(sharded(model, model.lm_head)))
+    model = fresh()
+    assert_trains_like(fresh(), fw.patch(sharded(model, [model.model.norm, model.lm_head])))
+
+
+def fsdp_in_16_and_8_bits():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for precision, tolerance in ((None, 2e-3), ("int8", 5e-3)):
+        model = sharded(fw.patch(fresh(), precision=precision, quantize_small=True), mp_policy=policy)
+        assert_trains_like(fresh(), model, tolerance, 0.03)
+
+
+def fsdp_patched_on_the_meta_device():
+    with torch.device("meta"):
+        model = sharded(fw.patch(fresh(device="meta")))
+    model.to_empty(device=DEVICE)
+    model.model.rotary_emb = fresh().model.rotary_emb
+    set_model_state_dict(model, fresh().state_dict(), options=WHOLE)
+    assert_trains_like(fresh(), model)
+
+
+def saving_a_checkpoint():
+    model = sharded(fw.patch(fresh()))
+    train(model, range(2), optimizer := ours(model), split=True)
+    dcp.save(
+        dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=sys.argv[1]
+    )
+
+
+def tensor_parallelism():
+    torch.manual_seed(0)
+    plain, block = (models.disturbed(architectures.MlpBlock()).to(DEVICE) for _ in range(2))
+    block.load_state_dict(plain.state_dict())
+    plan = {
+        "norm": SequenceParallel(),
+        "mlp.fc1": ColwiseParallel(input_layouts=Shard(1)),
+        "mlp.fc2": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    parallelize_module(fw.patch(block), init_device_mesh(DEVICE, (dist.get_world_size(),)), plan)
+    x = torch.randn(2, 6, architectures.WIDTH).to(DEVICE)
+    found, expected = block(x.chunk(dist.get_world_size(), 1)[dist.get_rank()]), plain(x)
+    torch.testing.assert_close(found, expected.chunk(dist.get_world_size(), 1)[dist.get_rank()])
+    for y in (found, expected):
+        y.square().sum().backward()
+    for parameter, whole in zip(block.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(parameter.grad.full_tensor(), whole.grad, rtol=1e-4, atol=1e-4)
+    assert "DTensor" in fw.explain(block).stepped_aside["norm"]
+
+
+CASES = (
+    ddp,
+    ddp_in_16_and_8_bits,
+    fsdp_with_tied_embeddings_and_checkpointing,
+    fsdp_with_a_head_of_its_own_patched_afterwards,
+    fsdp_in_16_and_8_bits,
+    fsdp_patched_on_the_meta_device,
+    saving_a_checkpoint,
+    tensor_parallelism,
+)
+
+if __name__ == "__main__":
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    for case in CASES:
+        case()
+        print(f"passed {case.__name__}\n", end="", flush=True)  # One write, which ranks cannot interleave.
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,106 @@
+"""Patched blocks under `torch.compile`, and whole steps in a CUDA graph or over a long run."""
+
+import copy
+import gc
+import os
+
+import pytest
+import torch
+
+import fusewire as fw
+from tests.support import models
+
+
+def blocks_of(model):
+    return model.transformer.h if hasattr(model, "transformer") else model.model.layers
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "dynamic"),
+    [
+        ("llama", None, False),
+        ("llama", None, True),
+        ("gpt2", None, False),
+        ("gpt2", None, True),
+        ("llama", "int8", False),
+    ],
+)
+def test_blocks_compile_without_a_graph_break(family, precision, dynamic, fastest):
+    model = models.language_model(family, use_cache=False).to(fastest.device)
+    eager = copy.deepcopy(fw.patch(model, precision=precision, quantize_small=True))
+    torch.compiler.reset()
+    for block in blocks_of(model):
+        block.compile(fullgraph=True, dynamic=dynamic, backend="inductor" if fastest.device == "cuda" else "aot_eager")
+    for index, length in enumerate((9, 13) if dynamic else (9,)):
+        ids = torch.randint(99, (3, length), device=fastest.device)
+        batch = {"input_ids": ids, "labels": ids}
+        with fastest.proves_kernels_ran(8), torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            found = models.loss_and_gradients(model, batch)
+        tolerance = {"rtol": 1e-2, "atol": 1e-3} if precision else {"rtol": 1e-4, "atol": 2e-6}
+        torch.testing.assert_close(found, models.loss_and_gradients(eager, batch), **tolerance)
+
+
+def trainer(family, precision, **config):
+    torch.manual_seed(0)
+    model = models.language_model(family, use_cache=False, **config).cuda()
+    fw.patch(model, precision=precision, quantize_small=True)
+    optimizer, scaler = fw.optim.AdamW(model.parameters(), 1e-3, max_grad_norm=1.0), fw.amp.GradScaler(init_scale=256.0)
+
+    def step(ids):
+        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+            loss = model(input_ids=ids, labels=ids).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "precision"), [("llama", None), ("gpt2", None), ("llama", "fp8-all")])
+def test_a_whole_step_replays_in_a_cuda_graph(family, precision, triton_backend):
+    batches = torch.randint(20, (6, 4, 16), device="cuda")
+    expected = torch.stack(list(map(trainer(family, precision), batches)))
+
+    step, ids, stream, graph = (
+        trainer(family, precision),
+        batches[0].clone(),
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+    )
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        found = [step(ids)]
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step(ids)
+    for batch in batches[1:]:
+        ids.copy_(batch)
+        graph.replay()
+        found.append(loss.clone())
+    assert expected[-1] < expected[0] - 0.05
+    torch.testing.assert_close(torch.stack(found), expected, rtol=1e-3, atol=0)
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+def test_memory_stays_flat_over_2000_steps_of_varying_lengths():
+    # cuDNN's attention would keep a plan for each length.
+    step, sizes = trainer("llama", "fp8-all", attn_implementation="eager"), {}
+    gc.collect()
+    gc.disable()  # Nothing may have to wait for the collector.
+    try:
+        for index in range(2001):
+            step(torch.randint(99, (2, 640 if index in (0, 200, 2000) else 16 + index * 37 % 601), device="cuda"))
+            sizes[index] = torch.cuda.memory_allocated(), resident_bytes()
+    finally:
+        gc.enable()
+    print(f"device and host bytes at step 200: {sizes[200]}, at step 2000: {sizes[2000]}")
+    assert sizes[2000][0] - sizes[200][0] < 2**18
+    assert sizes[2000][1] - sizes[200][1] < 2**25
