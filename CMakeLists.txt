@@ -43,6 +43,10 @@ endif()
 # GCC would otherwise tune for processors that load an unaligned vector in halves.
 set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC 12 warns of the undefined vectors in its own intrinsics.
+  list(APPEND avx512_flags -Wno-maybe-uninitialized -Wno-uninitialized)
+endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/fusewire/*.cpp)
 foreach(name IN LISTS FUSEWIRE_INSTRUCTION_SETS)
@@ -52,6 +56,7 @@ foreach(name IN LISTS FUSEWIRE_INSTRUCTION_SETS)
   target_include_directories(_${name} PRIVATE src/fusewire/primitives/cpu)
   # Products fuse with sums only where the source says so, which the quantisers' exact values depend on.
   target_compile_options(_${name} PRIVATE ${${name}_flags} -ffp-contract=off -Wall)
+  target_precompile_headers(_${name} PRIVATE src/fusewire/primitives/cpu/binding.h)
   target_link_libraries(_${name} PRIVATE OpenMP::OpenMP_CXX)
   if(FUSEWIRE_SANITIZE)
     target_compile_options(_${name} PRIVATE -fsanitize=${FUSEWIRE_SANITIZE} -fno-sanitize-recover=all -O1 -g1)

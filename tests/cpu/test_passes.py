@@ -10,7 +10,7 @@ import fusewire as fw
 from fusewire.bench import accuracy
 from fusewire.ops.linear import cpu_formats, cpu_products, cpu_toolkit, reference_toolkit
 from fusewire.runtime.precisions import FP8
-from tests.support.contract import SPECS, assert_within_tolerance
+from tests.support.contract import SPECS, assert_within_tolerance, every_dtype
 from tests.support.threads import threads
 
 KINDS = ["gelu", "gelu_tanh", "quick_gelu", "silu"]
@@ -78,6 +78,15 @@ def test_activations_over_their_whole_range(kind, gated, cpu_backend):
 def test_on_three_threads(name, cpu_backend):
     with threads(3):
         assert_within_tolerance(SPECS[name], SPECS[name].build((3, 170, 104), torch.float32, "cpu", 131), cpu_backend)
+
+
+@every_dtype
+@pytest.mark.parametrize("name", ["linear_gelu", "gemm_fast_gelu"])
+@pytest.mark.parametrize("sizes", [(7, 3), (1031, 211), (70_001, 6)], ids=str)
+def test_one_row_times_a_weight_in_either_layout(name, dtype, sizes, cpu_backend):
+    with threads(3):
+        assert_within_tolerance(SPECS[name], SPECS[name].build((1, sizes[0]), dtype, "cpu", sizes[1]), cpu_backend)
+    assert "multiply_one_row" in cpu_backend.launches
 
 
 @pytest.mark.parametrize("terms", [48, 4112, 2**17 + 16])

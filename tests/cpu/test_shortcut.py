@@ -30,7 +30,7 @@ def test_the_same_bits_as_the_general_route(dtype, center, cpu_backend):
 _PLAIN = {"x": torch.ones(2, 4), "shape": (4,), "weight": torch.ones(4), "bias": None, "eps": 1e-5, "center": True}
 _UNUSUAL = {
     "x": [[1.0], torch.ones(()), torch.ones(0, 4), torch.ones(4, 4).T, torch.ones(2, 5), torch.ones(2, 4).to_sparse()],
-    "shape": [(4.0,), (2, 4), (), "4", None],
+    "shape": [(4.0,), 2**70, (2, 4), (), "4", None],
     "weight": [None, torch.ones(1, 4), torch.ones(8)[::2], torch.ones(4).half(), torch.ones(4, device="meta")],
     "bias": [torch.ones(3), 0.0],
     "eps": [None, -1.0, float("nan"), float("inf")],

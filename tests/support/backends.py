@@ -13,7 +13,7 @@ from fusewire.runtime.backends import INTERPRETING
 # The cpu back end goes by the name of each instruction set that it can use here.
 NATIVE = [] if native.problem else native.allowed()
 AVAILABLE = ["reference", *(["triton"] if importlib.util.find_spec("triton") else []), *NATIVE]
-_QUESTIONS = ("has_vnni", "prefer_huge_pages")
+_QUESTIONS = ("has_vnni", "is_plain_norm", "prefer_huge_pages")
 
 
 class _CountedKernels:

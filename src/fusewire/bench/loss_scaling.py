@@ -73,7 +73,9 @@ def _measure_update(case: ListCase, device: torch.device) -> dict[str, Row]:
             entries[name] = {"status": "wrong", "detail": f"its weights move {error:.2%} otherwise than torch's"}
     x = torch.empty((2, case.elements), device=device).normal_()
     passes = _UPDATE_BYTES_PER_PARAMETER // 8
-    floor = timing.time_stages({"floor": [lambda _: [torch.neg(x[0], out=x[1]) for _ in range(passes)]]}, device)
+    # The update writes where it has read. A CPU would first have to fetch any other place.
+    out = x[0] if device.type == "cpu" else x[1]
+    floor = timing.time_stages({"floor": [lambda _: [torch.neg(x[0], out=out) for _ in range(passes)]]}, device)
     return {OURS: entries.pop(OURS), **entries, "floor": {"status": "ok", "forward": floor["floor"][0]}}
 
 

@@ -1,4 +1,4 @@
-"""torch's matrix products on the CPU, each by the fastest route that this processor has."""
+"""Matrix products on the CPU, each by the fastest route that this processor has. All but one are torch's."""
 
 import functools
 
@@ -39,9 +39,13 @@ def _has_fast_products(dtype: torch.dtype) -> bool:
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, in their dtype or in float32."""
-    if a.dtype is not torch.float32 and len(a) >= _LEAST_WIDENED_ROWS and not _has_fast_products(a.dtype):
-        a, b = _in_float32(a), _in_float32(b)
     rows, columns = a.shape[0], b.shape[1]
+    if rows == 1 and ((by_rows := b.is_contiguous()) or b.T.is_contiguous()):
+        out = a.new_empty((1, columns), dtype=torch.float32)
+        native.kernels.multiply_one_row(a.contiguous(), b, out, not by_rows)
+        return out
+    if a.dtype is not torch.float32 and rows >= _LEAST_WIDENED_ROWS and not _has_fast_products(a.dtype):
+        a, b = _in_float32(a), _in_float32(b)
     if rows * columns < _HUGE_PAGE_ELEMENTS:
         return torch.mm(a, b)
     return torch.mm(a, b, out=fresh(a, rows, columns, a.dtype))

@@ -12,14 +12,12 @@ from torch import Tensor
 
 from fusewire.ops.norm import reference
 from fusewire.runtime import backends, native
-from fusewire.runtime.operator import Tensors, needs_formula, needs_reference_backward, reference_gradients
+from fusewire.runtime.internals import any_autocast, dispatch_modes, needs_plain_operations
+from fusewire.runtime.operator import Tensors, needs_reference_backward, reference_gradients
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_NO_DROPOUT = (0, 1.0)
-_STRIDED = torch.strided
 _is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_any_autocast = torch._C._is_any_autocast_enabled
+_grad_enabled = torch.is_grad_enabled
 _empty_like = torch.empty_like
 
 
@@ -59,37 +57,19 @@ class FusedNorm(torch.autograd.Function):
 _apply = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]
 
 
-def _fits(parameter: Any, dtype: torch.dtype, shape: tuple[int]) -> bool:
-    return (
-        type(parameter) in _PLAIN_TYPES
-        and parameter.dtype is dtype
-        and parameter.is_cpu
-        and parameter.layout is _STRIDED
-        and parameter.shape == shape
-        and parameter.is_contiguous()
-    )
-
-
 def try_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, center: bool) -> Tensor | None:
     """The norm over the last dimension, or None if this call must take the general route."""
     if _is_compiling() or type(x) not in _PLAIN_TYPES or not x.is_cpu or not backends.cpu_serves():
         return None
     width = shape[0] if isinstance(shape, tuple) and len(shape) == 1 else shape
-    dtype = x.dtype
     if not (
-        type(width) is int
+        type(weight) in _PLAIN_TYPES
+        and (bias is None or type(bias) in _PLAIN_TYPES)
         and type(eps) is float
         and 0 <= eps < math.inf
-        and dtype in backends.KERNEL_DTYPES
-        and not (_dispatch_modes() or _any_autocast() or needs_formula())
-        and _fits(weight, dtype, (width,))
-        and (bias is None or _fits(bias, dtype, (width,)))
-        and x.layout is _STRIDED
-        and x.ndim
-        and x.size(-1) == width
-        and x.numel()
-        and x.is_contiguous()
+        and not (dispatch_modes() or any_autocast() or needs_plain_operations())
+        and native.kernels.is_plain_norm(x, weight, bias, width)
     ):
         return None
-    options = (width, 1, center, eps, 0.0, *_NO_DROPOUT)
-    return _apply(x, weight, bias, options) if torch.is_grad_enabled() else _forward(None, x, weight, bias, options)
+    options = (width, 1, center, eps, 0.0, 0, 1.0)  # As the kernels take them, with no offset and no dropout.
+    return _apply(x, weight, bias, options) if _grad_enabled() else _forward(None, x, weight, bias, options)

@@ -30,15 +30,18 @@ inline Vec inverse_norm(Vec squares, Index width, float eps) { return 1.0f / sqr
 
 inline Vec cubic(Vec x, Vec a1, Vec a2, Vec a3, float bias) { return fma(fma(fma(a3, x, a2), x, a1), x, splat(bias)); }
 
-template <bool kGated>
-void forward(const Array& x, const Parameters& parameters, const Array& gate, const Array& y, RowShape shape,
-             float eps) {
+void poly_norm_forward(Array x, Array weight, Array bias, Array gate, Array y, Index width, float eps) {
+  const RowShape shape = row_shape(x, width, 1);
+  gate.expect_if_given("gate", x.size);
+  y.expect_output("the result", x.size);
+  const Parameters parameters(weight, bias);
+
   Shares(shape.rows, shape.width).run([&](int, Range range) {
     with_contiguous_tile(shape, range, [&](auto& tile) {
       const float bias = parameters.bias;
       RowValues sums[3], a[3];
       while (tile.advance()) {
-        const float *in = tile.read(x, 0), *gates = kGated ? tile.read(gate, 1) : nullptr;
+        const float *in = tile.read(x, 0), *gates = gate ? tile.read(gate, 1) : nullptr;
         tile.sum(sums, [=](auto at, Sums<3>& running) FUSEWIRE_INLINE {
           Vec x = at.keep(at.load(in)), square = x * x;
           add_squares(running, square, square * x);
@@ -54,7 +57,7 @@ void forward(const Array& x, const Parameters& parameters, const Array& gate, co
             [=](auto at, Vec a1, Vec a2, Vec a3) FUSEWIRE_INLINE {
               at.prefetch(next);
               Vec value = cubic(at.load(in), a1, a2, a3, bias);
-              at.store(out, kGated ? value * at.load(gates) : value);
+              at.store(out, gates ? value * at.load(gates) : value);
             },
             a[0], a[1], a[2]);
         tile.write(y, out);
@@ -66,7 +69,6 @@ void forward(const Array& x, const Parameters& parameters, const Array& gate, co
 // The gradients of the three factors and of the bias.
 using Totals = std::array<double, 4>;
 
-template <bool kGated>
 Totals backward(const Array& x, const Array& dy, const Parameters& parameters, const Array& gate, const Array& dx,
                 const Array& dgate, RowShape shape, float eps) {
   const Shares shares(shape.rows, shape.width);
@@ -77,9 +79,9 @@ Totals backward(const Array& x, const Array& dy, const Parameters& parameters, c
       CompensatedSum totals[4];
       RowValues sums[7], a[3], c[3];
       while (tile.advance()) {
-        const float *in = tile.read(x, 0), *incoming = tile.read(dy, 1), *gates = kGated ? tile.read(gate, 2) : nullptr;
+        const float *in = tile.read(x, 0), *incoming = tile.read(dy, 1), *gates = gate ? tile.read(gate, 2) : nullptr;
         auto ungated_gradient = [=](auto at) FUSEWIRE_INLINE {
-          return kGated ? at.load(incoming) * at.load(gates) : at.load(incoming);
+          return gates ? at.load(incoming) * at.load(gates) : at.load(incoming);
         };
         tile.sum(sums, [=](auto at, Sums<7>& running) FUSEWIRE_INLINE {
           Vec x = at.keep(at.load(in)), square = x * x, cube = square * x, g = at.keep(ungated_gradient(at));
@@ -114,7 +116,7 @@ Totals backward(const Array& x, const Array& dy, const Parameters& parameters, c
               a[0], a[1], a[2], c[0], c[1], c[2]);
           tile.write(dx, out);
         }
-        if (kGated && dgate) {
+        if (gates && dgate) {
           float* out = tile.destination(dgate, 3);
           tile.map([=](auto at, Vec a1, Vec a2, Vec a3)
                        FUSEWIRE_INLINE { at.store(out, at.load(incoming) * cubic(at.load(in), a1, a2, a3, bias)); },
@@ -132,13 +134,6 @@ Totals backward(const Array& x, const Array& dy, const Parameters& parameters, c
   return totals;
 }
 
-void poly_norm_forward(Array x, Array weight, Array bias, Array gate, Array y, Index width, float eps) {
-  const RowShape shape = row_shape(x, width, 1);
-  gate.expect_if_given("gate", x.size);
-  y.expect_output("the result", x.size);
-  (gate ? forward<true> : forward<false>)(x, Parameters(weight, bias), gate, y, shape, eps);
-}
-
 void poly_norm_backward(Array x, Array dy, Array weight, Array bias, Array gate, Array dx, Array dweight, Array dbias,
                         Array dgate, Index width, float eps) {
   const RowShape shape = row_shape(x, width, 1);
@@ -148,8 +143,7 @@ void poly_norm_backward(Array x, Array dy, Array weight, Array bias, Array gate,
   dgate.expect_output("gate's gradient", x.size);
   dweight.expect_if_given("weight", 3);
   dbias.expect_if_given("bias", 1);
-  const Totals totals =
-      (gate ? backward<true> : backward<false>)(x, dy, Parameters(weight, bias), gate, dx, dgate, shape, eps);
+  const Totals totals = backward(x, dy, Parameters(weight, bias), gate, dx, dgate, shape, eps);
   const float values[] = {float(totals[2]), float(totals[1]), float(totals[0]), float(totals[3])};
   dweight.commit(0, 3, values);
   dbias.commit(0, 1, values + 3);

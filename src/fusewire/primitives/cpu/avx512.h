@@ -1,14 +1,7 @@
 // The instructions that vectors.h builds on, in AVX-512 F, BW, DQ and VL.
 #pragma once
 
-// GCC 12 warns of the undefined vectors in its own intrinsics.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wpragmas"
-#pragma GCC diagnostic ignored "-Wunknown-warning-option"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 
 namespace fusewire {
 

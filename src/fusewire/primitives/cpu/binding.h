@@ -1,4 +1,4 @@
-// Offering a kernel to Python. Tensors arrive through their Python methods, so nothing links against torch.
+// Offering a kernel to Python. Tensors arrive through DLPack, so nothing links against torch.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,7 +7,14 @@
 
 namespace fusewire {
 
-bool read_tensor(nanobind::handle tensor, Array& array) noexcept;
+struct Layout {
+  int dimensions;
+  Index last_size;
+  bool is_contiguous;
+};
+
+// False for anything but None and a strided tensor of a known Type.
+bool read_tensor(nanobind::handle tensor, Array& array, Layout& layout) noexcept;
 
 struct AskTorchForThreads {
   AskTorchForThreads();
@@ -34,7 +41,8 @@ struct nanobind::detail::type_caster<fusewire::Array> {
   NB_TYPE_CASTER(fusewire::Array, const_name("Tensor"))
 
   bool from_python(handle source, std::uint32_t, cleanup_list*) noexcept {
-    return fusewire::read_tensor(source, value);
+    fusewire::Layout layout;
+    return fusewire::read_tensor(source, value, layout);
   }
 };
 
