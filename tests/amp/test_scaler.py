@@ -239,3 +239,11 @@ def test_more_than_two_to_the_31_elements():
     del param, optimizer
     torch.cuda.empty_cache()
     assert found == ([0, -0.5, -0.5, -0.5, -0.5], 2)
+
+
+def test_a_closure_of_none_is_no_closure():
+    param = torch.ones(3, requires_grad=True)
+    optimizer, scaler = fw.optim.AdamW([param], 0.5), fw.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer, None)
+    assert (param < 0.6).all()

@@ -71,7 +71,7 @@ class GradScaler(torch.amp.GradScaler):
         """Unscale if `unscale_` has not, and take the optimizer's step unless a gradient overflowed."""
         if not self._enabled or not isinstance(optimizer, AdamW):
             return super().step(optimizer, *args, **kwargs)
-        if args or "closure" in kwargs:
+        if any(closure is not None for closure in (*args, kwargs.pop("closure", None))):  # accelerate passes None.
             raise RuntimeError("a closure cannot be used while the scaler is enabled")
         state = self._per_optimizer_states[id(optimizer)]
         if state["stage"] is not OptState.READY:

@@ -21,6 +21,8 @@ from fusewire.runtime import autocast
 
 _LABELS = ("labels", "targets", "target")
 _LOSS_NAMES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
+# Before this, Dynamo hands the stand-in to a `CrossEntropyLoss` made inside `forward` as if it were a tensor.
+_COMPILES_NEW_CRITERIA = torch.__version__ >= "2.13"
 
 
 class _Deferring(threading.local):
@@ -37,7 +39,8 @@ _deferring = _Deferring()
 class LossFusion(Fusion):
     label = "linear_cross_entropy"
 
-    def __init__(self, path: list[str], labels: str, position: int) -> None:
+    def __init__(self, path: list[str], labels: str, position: int, builds_criterion: bool) -> None:
+        self.builds_criterion = builds_criterion
         self.path = path
         self.labels = labels
         self.position = position
@@ -53,6 +56,8 @@ class LossFusion(Fusion):
         labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
         if not module.training or labels is None:
             return "the loss is fused only in training mode with labels"
+        if self.builds_criterion and not _COMPILES_NEW_CRITERIA and torch.compiler.is_compiling():
+            return "this torch cannot compile its fused loss"
         if getattr(module, "_is_replica", False):
             return "DataParallel gathers the logits"
         if vars(module).get("_loss_function") is not None:
@@ -171,7 +176,8 @@ def match_all(model: nn.Module, survey: Survey) -> dict[nn.Module, Fusion | str]
         elif not _has_cross_entropy(module):
             found[module] = "its loss is not fused, since its forward shows no cross-entropy"
         else:
-            found |= {module: LossFusion(path.split("."), *labels), head: HeadFusion()}
+            builds_criterion = "CrossEntropyLoss" in _names(module)
+            found |= {module: LossFusion(path.split("."), *labels, builds_criterion), head: HeadFusion()}
     return found
 
 
@@ -194,6 +200,9 @@ def _head_path(module: nn.Module) -> str | None:
     return outermost[-1] if outermost else None
 
 
+def _names(module: nn.Module) -> set[str]:
+    return set(inspect.unwrap(type(module).forward).__code__.co_names)
+
+
 def _has_cross_entropy(module: nn.Module) -> bool:
-    names = inspect.unwrap(type(module).forward).__code__.co_names
-    return bool(_LOSS_NAMES.intersection(names)) or any(type(m) is nn.CrossEntropyLoss for m in module.children())
+    return bool(_LOSS_NAMES & _names(module)) or any(type(m) is nn.CrossEntropyLoss for m in module.children())

@@ -89,7 +89,8 @@ def forward(gpu: Gpu, width: int, item: int, inner_multiple: int = 0) -> Tiling:
     tiling = _wide(gpu, width, item, 128, best_lanes=128)
     tiling = replace(tiling, reload=tiling.chunks > 4 or width > 4096)
     # Few such programs fit on a processor, too few to keep memory busy by themselves.
-    return replace(tiling, prefetch=True, lead=2 * gpu.processors) if width >= 8192 and gpu.capability >= 90 else tiling
+    lead = gpu.processors * (2 if width < 16384 else 1)
+    return replace(tiling, prefetch=True, lead=lead) if width >= 8192 and gpu.capability >= 90 else tiling
 
 
 def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs: int) -> Tiling:
@@ -98,6 +99,8 @@ def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs
         return _pipelined(gpu, _strided(gpu, width, inner_multiple, 8192, 512), item, inputs, 1, 3)
     if _is_narrow(width, item):
         tiling = _narrow(gpu, width, item, 256)
+        if 16 <= width <= 32:  # Small tiles: asking for each ahead costs more than it hides.
+            return replace(tiling, residents=4)
         per_thread = tiling.rows * tiling.block * tiling.chunks // 256
         return _prefetching(
             gpu, tiling, 3 if width < 5 else 5 if per_thread <= 6 else 4 if per_thread <= 8 else 1 if item == 4 else 2
@@ -125,6 +128,8 @@ def scalar_backward(gpu: Gpu, width: int, item: int, inputs: int) -> Tiling:
     threads = tiling.warps * gpu.warp_size
     if inputs > 2 and width > 8192:
         return _prefetching(gpu, replace(tiling, reload=True), 1)
+    if inputs == 2 and tiling.chunks == 4 and threads == 128:
+        return _pipelined(gpu, tiling, item, inputs, 3, 3)
     if inputs > 2 and tiling.chunks > 2:
         return _pipelined(gpu, tiling, item, inputs, max(256 // threads, 1), 3)
     return _prefetching(gpu, tiling, max((640 if tiling.chunks <= 2 and inputs == 2 else 512) // threads, 1))

@@ -19,10 +19,8 @@ class Plan:
     stride: int
     smooth: bool
     capped: bool
-    lanes: int
     # One per thread. With fewer, two threads would hold one logit, which is overwritten in place.
-    edge_lanes: int
-    stages: int
+    lanes: int
 
     @property
     def body(self) -> int:
@@ -32,7 +30,7 @@ class Plan:
 @functools.cache
 def _plan(device: int, classes: int, stride: int, smooth: bool, capped: bool) -> Launch:
     threads = min(max(triton.next_power_of_2(stride) // 64, 64), 1024)
-    plan = Plan(classes, stride, smooth, capped, 2 * threads, threads, 1)
+    plan = Plan(classes, stride, smooth, capped, threads)
     return Launch(kernels.softmax, plan, num_warps=threads // devices.gpu(device).warp_size)
 
 

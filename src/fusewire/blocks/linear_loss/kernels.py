@@ -44,12 +44,12 @@ def _load(pointer, column, P: tl.constexpr, EDGE: tl.constexpr, POLICY: tl.const
 @triton.jit
 def _measure(logits_ptr, weight_ptr, labelled, softcap, P: tl.constexpr, EDGE: tl.constexpr):
     """Per lane: the largest logit, the sum of exponentials about it, and for smoothing two sums over the classes."""
-    lanes: tl.constexpr = P.edge_lanes if EDGE else P.lanes
+    lanes: tl.constexpr = P.lanes
     tops = tl.full((lanes,), _LOWEST, tl.float32)
     sums = tl.zeros((lanes,), tl.float32)
     spreads = tl.zeros((lanes,), tl.float32)
     masses = tl.zeros((lanes,), tl.float32)
-    for start in tl.range(P.body if EDGE else 0, P.stride if EDGE else P.body, lanes * 8, num_stages=P.stages):
+    for start in range(P.body if EDGE else 0, P.stride if EDGE else P.body, lanes * 8):
         column = _columns(start, lanes)
         z, _slope = _capped(_load(logits_ptr, column, P, EDGE, ""), softcap, P.capped)
         if P.smooth:
@@ -68,10 +68,10 @@ def _measure(logits_ptr, weight_ptr, labelled, softcap, P: tl.constexpr, EDGE: t
 def _differentiate(logits_ptr, weight_ptr, row, softcap, P: tl.constexpr, EDGE: tl.constexpr):
     """Backwards: the blocks read last are the likeliest to be in the cache. The label's own term comes later."""
     top, share, soft = row
-    lanes: tl.constexpr = P.edge_lanes if EDGE else P.lanes
+    lanes: tl.constexpr = P.lanes
     first: tl.constexpr = P.body if EDGE else 0
     blocks: tl.constexpr = ((P.stride if EDGE else P.body) - first + lanes * 8 - 1) // (lanes * 8)
-    for index in tl.range(0, blocks, num_stages=P.stages):
+    for index in range(blocks):
         column = _columns(first + (blocks - 1 - index) * (lanes * 8), lanes)
         z, slope = _capped(_load(logits_ptr, column, P, EDGE, "evict_first"), softcap, P.capped)
         gradient = tl.exp2((z - top) * LOG2_E) * share
@@ -100,7 +100,7 @@ def softmax(
 ):
     """A lane is 8 adjacent columns of one thread. It keeps a maximum of its own, so the loops need no barrier.
 
-    A row's `body` goes in large blocks without masks, and the `EDGE` that remains in small ones.
+    A row's `body` goes in whole blocks without masks, and the `EDGE` that remains with them.
     """
     row = tl.program_id(0).to(tl.int64)
     logits_ptr += row * P.stride

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusewire.ops.linear import sharing
 from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
-from fusewire.runtime.precisions import has_wide_products
+from fusewire.runtime.precisions import FP8, has_wide_products
 from fusewire.runtime.tensors import as_rows, in_dtype
 
 
@@ -32,9 +32,11 @@ def quantize_weight(
 def output(
     kit: Toolkit, x: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, addend: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """`x @ weight.T + bias + addend` for an `Operand`, and the weight's limit if it was quantised."""
+    """`x @ weight.T + bias + addend` for an `Operand`, and the weight's limits if it was quantised."""
     if x.quantized is not None:
-        weight8 = kit.quantize_tensor(weight, x.quantized.values.dtype)
+        # A limit per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
+        format = x.quantized.values.dtype
+        weight8 = quantize_weight(kit, weight, format, vector_wise=format is FP8 and weight.is_contiguous())
         return kit.product(x.quantized, weight8, dtype, bias, addend), weight8.limits
     weight = in_dtype(weight, dtype)
     if addend is None:
@@ -55,6 +57,8 @@ def input_gradient(
     if dy.quantized is None:
         weight = in_dtype(weight, dtype)
         return torch.mm(dy.wide, weight) if addend is None else addend.addmm_(dy.wide, weight)
+    if limit is not None and limit.shape[0] != 1:
+        limit = limit.amax(0, keepdim=True) if limit.shape[0] else None
     weight8 = quantize_weight(kit, weight.t(), dy.quantized.values.dtype, vector_wise, limit)
     return kit.product(dy.quantized, weight8, dtype, addend=addend)
 
