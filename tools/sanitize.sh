@@ -4,10 +4,12 @@ set -euo pipefail
 python=$1
 shift
 site=$PWD/build/sanitize/site
+instruction_sets=$("$python" -c 'from fusewire.runtime import native; print(*native.allowed(), sep=";")')
 
 "$python" -m pip install --quiet --no-deps --no-build-isolation --upgrade --target "$site" . \
     --config-settings build-dir=build/sanitize/cmake \
     --config-settings cmake.build-type=RelWithDebInfo \
+    --config-settings "cmake.define.FUSEWIRE_INSTRUCTION_SETS=$instruction_sets" \
     --config-settings cmake.define.FUSEWIRE_SANITIZE=address,undefined
 
 PYTHONPATH=$site:$("$python" -c 'import os, sys; print(os.pathsep.join(sys.path[1:]))')
