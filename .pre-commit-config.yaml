@@ -12,6 +12,11 @@ repos:
         entry: .venv/bin/ruff format
         language: system
         types: [python]
+      - id: clang-format
+        name: clang-format
+        entry: .venv/bin/clang-format -i
+        language: system
+        files: \.(cpp|h)$
       - id: mypy
         name: mypy
         entry: .venv/bin/mypy

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-CPP := $(shell find src -name '*.cpp' -o -name '*.h')
+CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test lint docs sanitize neon
 
@@ -15,7 +15,7 @@ test: lint
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -37,10 +37,10 @@ $(VENV)/.torch:
 	$(BIN)/python tools/install_torch.py
 	touch $@
 
-$(VENV)/.demo: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
+$(VENV)/.demo: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[transformers]'
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.demo

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import fusewire as fw
 from tests.support.training import give_gradients, parameters
@@ -43,3 +44,10 @@ def test_error_if_nonfinite(backend):
 
 def test_no_gradients():
     assert fw.optim.clip_grad_norm_(parameters("cpu"), 1.0) == 0
+
+
+def test_fake_tensors_take_the_reference():
+    with FakeTensorMode():
+        param = torch.ones(5, requires_grad=True)
+        param.grad = torch.ones(5)
+        assert fw.optim.clip_grad_norm_(param, 1.0).shape == ()

@@ -51,7 +51,7 @@ def kernels_for(tensor: Tensor, dense: bool = True) -> Any:
     obstacle = None
     if tensor.dtype is torch.float64:
         obstacle = "there is no float64 kernel"
-    elif not is_plain(tensor) or torch.compiler.is_compiling():
+    elif type(tensor) not in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling():
         obstacle = "tensor subclasses and torch.compile need the reference"
     elif not dense:
         obstacle = "a tensor has gaps in memory"

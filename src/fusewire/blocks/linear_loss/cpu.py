@@ -21,8 +21,9 @@ def softmax(
     softcap: float | None,
 ) -> Tensor:
     losses = logits.new_empty(len(logits), dtype=torch.float32)
+    cap = 0.0 if softcap is None else max(softcap, torch.finfo(torch.float32).tiny)
     native.kernels.softmax_loss(
-        logits, classes, target.long(), class_weight, gain, losses, ignore_index, smoothing, softcap or 0.0
+        logits, classes, target.long(), class_weight, gain, losses, ignore_index, smoothing, cap
     )
     return losses
 

@@ -28,7 +28,7 @@ void convert(const From* from, To* to, Index count) {
 void refuse(const char* name, const char* problem) { throw std::invalid_argument(std::string(name) + " " + problem); }
 
 Index elements_of(Index rows, Index width) {
-  Index count;
+  Index count = 0;
   require(rows >= 0 && width >= 0 && !__builtin_mul_overflow(rows, width, &count), "a shape", "is out of range");
   return count;
 }
