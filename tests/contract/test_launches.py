@@ -88,8 +88,10 @@ def test_more_than_two_to_the_31_elements(spec, triton_backend):
     found |= zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), [grad] * len(outputs)), strict=True)
 
     last = {n: t.detach() if n in parameters else t.detach()[-4:].requires_grad_() for n, t in inputs.items()}
-    judge = accuracy.judge_for(spec, last, [grad[-4:]] * len(outputs))
-    faults = judge.assess({key: value[-4:] for key, value in found.items()})[1]
+    if grad.ndim == 0:  # A sum over all the rows says nothing of the last ones, but its gradient does.
+        found["output 0"] = spec.fused(**last).detach()
+    judge = accuracy.judge_for(spec, last, [grad[-4:] if grad.ndim else grad] * len(outputs))
+    faults = judge.assess({key: value[-4:] if value.ndim else value for key, value in found.items()})[1]
     del inputs, outputs, grad, found, leaves, last
     torch.cuda.empty_cache()
     assert faults == []

@@ -162,7 +162,7 @@ class TestDropout:
         assert kept.mean().abs() < five_sigma * 0.21**0.5
         for neighbour in (other, kept.roll(1, 0), kept.roll(1, 1), kept.roll(2, 1), kept.roll((1, 1), (0, 1))):
             assert (kept * neighbour).mean().abs() < five_sigma * 0.21
-        assert kept.sum(1).var() == pytest.approx(512 * 0.21, rel=0.4)
+        assert kept.sum(1).var().item() == pytest.approx(512 * 0.21, rel=0.4)
 
     def test_all_dropped(self, backend):
         assert not self.mask(backend, (4, 8), 1.0).any()

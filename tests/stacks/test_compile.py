@@ -98,10 +98,11 @@ def test_memory_stays_flat_over_2000_steps_of_varying_lengths():
     try:
         for index in range(2001):
             step(torch.randint(99, (2, 640 if index in (0, 200, 700, 2000) else 16 + index * 37 % 601), device="cuda"))
-            sizes[index] = torch.cuda.memory_allocated(), resident_bytes()
+            if index in (200, 700, 2000):  # Only now and then, since asking leaves garbage of its own.
+                sizes[index] = torch.cuda.memory_allocated(), resident_bytes()
     finally:
         gc.enable()
-    print({index: sizes[index] for index in (200, 700, 2000)})
+    print(sizes)
     assert sizes[2000][0] - sizes[200][0] < 2**18
     # cuBLAS remembers its choice for each shape, and by step 700 has met them all.
     assert sizes[2000][1] - sizes[700][1] < 2**23

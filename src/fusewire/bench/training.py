@@ -34,6 +34,8 @@ def train(
 ) -> dict[str, Any]:
     """Train with AdamW and clipping, and return the measurements."""
     ours, model = is_ours(contender), models.build(recipe, device)
+    if recipe.vary_lengths:  # cuDNN's attention would build a plan for each length, for every contender.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if not ours:
         training_peers.before_adapters(contender, model, recipe)
     model = models.with_adapters(model, recipe)

@@ -27,9 +27,10 @@ def before_adapters(peer: str, model: Any, recipe: Recipe) -> None:
     for package in packages(peer):
         if importlib.util.find_spec(package) is None:
             raise Unsupported(f"{package} is not installed: pip install 'fusewire[peers]'")
-    if peer == "compile-padded":
-        if recipe.images or model.config.vocab_size % _VOCABULARY_MULTIPLE == 0:
-            raise Unsupported("this model has no vocabulary that needs padding")
+    is_odd = not recipe.images and model.config.vocab_size % _VOCABULARY_MULTIPLE
+    if peer == "compile-padded" and not is_odd:
+        raise Unsupported("this model has no vocabulary that needs padding")
+    if is_odd and peer in ("compile-padded", "torchao"):
         model.resize_token_embeddings(model.config.vocab_size, _VOCABULARY_MULTIPLE, mean_resizing=False)
     if "liger" in peer:
         _liger(model, recipe, only_loss=peer != "liger")

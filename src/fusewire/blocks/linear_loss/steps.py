@@ -21,8 +21,8 @@ from fusewire.runtime.tensors import as_rows, gradient_for, reshaped
 
 # Per chunk: the most logits, and bounds on the rows. Each chunk reads and writes the weight's whole gradient.
 _GPU_CHUNK, _OTHER_CHUNK = (2**29, 2048, 8192), (2**24, 256, 4096)
-# Tensor cores need aligned rows, and are fastest on these.
-_CLASS_MULTIPLE = 64
+# Tensor cores need rows of a multiple of the first. Others are padded to the second, on which they are fastest.
+_ALIGNED, _CLASS_MULTIPLE = 8, 64
 # Gradients of float16 logits are formed at this size, far from underflow.
 _FLOAT16_TOP = 2.0**14
 
@@ -136,7 +136,7 @@ def _chunks(
 ) -> tuple[Any, ...]:
     """Each row's loss, and the float32 gradients that `needs` asks for, times `gain`."""
     classes = len(weight)
-    padded = classes if x.is_cpu else -(-classes // _CLASS_MULTIPLE) * _CLASS_MULTIPLE
+    padded = classes if x.is_cpu or classes % _ALIGNED == 0 else -(-classes // _CLASS_MULTIPLE) * _CLASS_MULTIPLE
     dx, dweight, dbias = _accumulators(x, padded, needs)
     x, target, weight = as_rows(x), target.reshape(-1).contiguous(), _padded(weight, padded, x.dtype)
     bias = None if bias is None else _padded(bias, padded, x.dtype)
