@@ -60,5 +60,11 @@ class PolyNorm(nn.Module):
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
         return poly_norm(input, self.weight, self.bias, self.eps, gate=gate)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        bias = state_dict.get(f"{prefix}bias")
+        if isinstance(bias, Tensor) and bias.ndim == 0:  # As Liger saves it.
+            state_dict[f"{prefix}bias"] = bias.reshape(1)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def extra_repr(self) -> str:
         return f"eps={self.eps}"

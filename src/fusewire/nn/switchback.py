@@ -51,9 +51,15 @@ class SwitchBackLinear(nn.Linear):
             self._prepared = None
         return super().train(mode)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._prepared = None
-        super()._load_from_state_dict(*args, **kwargs)
+        # After `prepare_for_eval`, bitsandbytes' layer has saved only int8 values and their largest magnitudes.
+        names = f"{prefix}W_int8", f"{prefix}state_W"
+        if f"{prefix}weight" not in state_dict and all(name in state_dict for name in names):
+            values, limits = map(state_dict.pop, names)
+            step = limits.float().reshape(-1, 1) / precisions.FULL_SCALE[torch.int8]
+            state_dict[f"{prefix}weight"] = (values * step).to(self.weight.dtype)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "SwitchBackLinear":
         self._prepared = None
