@@ -10,6 +10,7 @@ from fusewire.bench import accuracy
 from fusewire.ops.linear import reference_toolkit
 from fusewire.ops.linear.autograd import LINEAR
 from fusewire.runtime import precisions
+from fusewire.runtime.precisions import FORMATS
 from tests.support.backends import Backend
 from tests.support.contract import SPECS, assert_within_tolerance, every_dtype, every_quantized_spec, grads_for
 
@@ -202,3 +203,19 @@ X = torch.zeros(2, 4)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("width", [7, 20, 769, 4103])
+def test_padding_is_zero_and_values_are_the_references(width, dtype, precision, triton_backend):
+    from fusewire.ops.linear import gpu_toolkit
+
+    matrix, format = torch.randn(9, width, device=triton_backend.device).to(dtype), FORMATS[precision]
+    for quantize in (
+        lambda kit: kit.activate("identity", matrix, None, format).quantized,
+        lambda kit: kit.quantize_tensor(matrix, format),
+        lambda kit: kit.quantize_tensor(matrix.T.contiguous().T, format),
+    ):
+        found, expected = (quantize(kit).values.float() for kit in (gpu_toolkit, reference_toolkit))
+        assert torch.equal(found, expected)

@@ -19,7 +19,7 @@ from fusewire.patching.source import source_of
 from fusewire.patching.survey import Survey
 
 _MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
-# A norm that only feeds its reader gains nothing in the layers outside the repeated blocks.
+# Named only where nothing else is fused.
 _MINOR = "norm feeds its reader"
 
 
@@ -104,17 +104,20 @@ def match(module: nn.Module, survey: Survey) -> Fusion | None:
     if not found and not block.readers:
         return None
     block.label = ", ".join(found) or _MINOR
-    for name in module.__class__.forward.__code__.co_names:
-        if rotations.may_be_one(name, block._forward.__globals__.get(name)) and "rope" not in found:
-            block.left = f"{name} does not match rope on a test input, or takes other arguments"
+    for name in _named_rotations(type(module).forward) if "rope" not in found else ():
+        block.left = f"{name} does not match rope on a test input, or takes other arguments"
     return block
 
 
+def _named_rotations(forward: Any) -> dict[str, Any]:
+    names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()
+    return {
+        name: forward.__globals__[name] for name in names if rotations.may_be_one(name, forward.__globals__.get(name))
+    }
+
+
 def _rotations(forward: Any) -> dict[str, rotations.Rotation]:
-    if not isinstance(forward, FunctionType):
-        return {}
-    named = {name: forward.__globals__.get(name) for name in forward.__code__.co_names}
-    found = {name: rotations.confirm(value) for name, value in named.items() if rotations.may_be_one(name, value)}
+    found = {name: rotations.confirm(function) for name, function in _named_rotations(forward).items()}
     return {name: rotation for name, rotation in found.items() if rotation is not None}
 
 

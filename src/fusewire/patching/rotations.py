@@ -1,7 +1,7 @@
 """Recognising a function that applies rotary embeddings, whatever model it belongs to."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,9 @@ class Rotation(NamedTuple):
 
 
 def may_be_one(name: str, function: object) -> bool:
-    return (
-        callable(function) and not isinstance(function, type) and ("rotary" in name.lower() or "rope" in name.lower())
-    )
+    """Only such a function is ever called by the probe."""
+    is_named_so = not {"rope", "rotary"}.isdisjoint(name.lower().split("_"))
+    return is_named_so and callable(function) and isinstance(function, Hashable) and not isinstance(function, type)
 
 
 @functools.cache

@@ -68,8 +68,8 @@ def recast(
     across: tl.constexpr = (OUT_WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
-    # Adding 0 at run time hides a narrow row's padding: ptxas crashes on fp8 conversions of known zeros.
-    width = WIDTH + tl.program_id(1) if WIDTH < 16 else WIDTH
+    # Adding 0 at run time hides which columns are padding: ptxas crashes on fp8 conversions of known zeros.
+    width = WIDTH + tl.program_id(1) * WIDTH if WIDTH % 16 != 0 else WIDTH
     mask = (row < rows)[:, None] & (column < width)[None, :]
     value = tl.load(source_ptr + row[:, None] * STRIDE + column[None, :], mask, other=0.0).to(tl.float32)
     out_type: tl.constexpr = out_ptr.dtype.element_ty

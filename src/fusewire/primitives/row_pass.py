@@ -78,6 +78,9 @@ def row_pass(
     if dbias_ptr is not None:
         release_fold(OVERLAP)
     walker, walkers, first_column = R.place(T)
+    if T.width % 16 != 0:
+        # Subtracting 0 at run time hides which columns are padding: ptxas garbles fp8 conversions of known zeros.
+        first_column -= tl.program_id(1) * T.block
     dbias = R.zeros(T.chunks, T.rows, T.block)
     for index in tl.range(walker, tl.cdiv(rows, T.rows).to(tl.int32), walkers, num_stages=T.stages):
         tile = R.locate(index, rows, 1, T)

@@ -1,6 +1,9 @@
 """The toolkit on Triton: its products here, and its passes and formats from their own modules."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.ops.linear import reference_toolkit
@@ -32,7 +35,10 @@ __all__ = [
 ]
 
 # Hopper keeps about 14 bits of a running fp8 sum. Longer sums are cut into pieces, added outside the tensor cores.
-_MOST_FP8_TERMS = 2**14
+# Beyond any MLP's width, where the launches no longer matter, the pieces are shorter and so more exact.
+_MOST_FP8_TERMS, _SHORT_FP8_TERMS = 2**14, 2**11
+# Longer float32 sums go to cuBLAS, which splits them, and so loses fewer digits than one running total.
+_MOST_FLOAT32_TERMS = 2**14
 
 _compiled_problems: set[tuple[object, ...]] = set()
 
@@ -44,7 +50,7 @@ def product(
         return reference_toolkit.product(a, b, dtype, bias, addend)
     format, terms = a.values.dtype, a.values.shape[1]
     out = a.values.new_empty((a.values.shape[0], b.values.shape[0]), dtype=dtype) if addend is None else addend
-    most = _MOST_FP8_TERMS if format is FP8 else MOST_INT8_TERMS
+    most = MOST_INT8_TERMS if format is not FP8 else _MOST_FP8_TERMS if terms <= 2**15 else _SHORT_FP8_TERMS
     limits, unit, bias = (a.limits, b.limits), FULL_SCALE[format] ** -2, dense(bias)
     if terms <= most:
         run_gemm(a.values, b.values, True, out, limits=limits, unit=unit, bias=bias, given=addend)
@@ -70,6 +76,8 @@ def linear_activation(
 ) -> tuple[Tensor, Tensor | None]:
     if not x.numel() or not weight.numel():
         return reference_toolkit.linear_activation(kind, x, weight, bias, training)
+    if x.element_size() == 4 and x.shape[1] > _MOST_FLOAT32_TERMS:
+        return _activated(kind, F.linear(x, weight, bias), training)
     x, bias = x.contiguous(), dense(bias)
     if not training:
         # Inference has plans by row count. The first call compiles them all, so that no later one has to.
@@ -79,6 +87,13 @@ def linear_activation(
             for rows in (1, 2, gemm_plans.most_short_rows(len(weight)) + 1):
                 _linear_activation(kind, x.new_zeros((rows, x.shape[1])), weight, bias, training)
     return _linear_activation(kind, x, weight, bias, training)
+
+
+def _activated(kind: str, a: Tensor, training: bool) -> Any:
+    if not training:
+        return activate(kind, a, None, None).wide, None
+    found = activate_backward(kind, torch.ones_like(a), a, None, None, wide=True, activation=True, overwrite_grad=True)
+    return found.activation, found.first.wide
 
 
 def _linear_activation(
