@@ -22,8 +22,9 @@ def labels_for(input: Tensor, linear_weight: Tensor) -> Tensor:
 
 
 def eager_loss(input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Any = None, **options: Any) -> Tensor:
-    logits = F.linear(input, linear_weight, linear_bias)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).reshape(target.numel(), len(linear_weight))
+    # As a matrix, which is all that torch's own `linear_cross_entropy` takes.
+    logits = F.linear(input.reshape(target.numel(), input.shape[-1]), linear_weight, linear_bias)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     losses = F.cross_entropy(logits, target.reshape(-1), **options)
     return losses.view(target.shape) if options.get("reduction") == "none" else losses
 
