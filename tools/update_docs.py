@@ -53,6 +53,21 @@ def learning(rows: list[Row]) -> tuple[tables.Table, str]:
     return tables.Table(f"Learning from scratch, {rows[0]['steps']:,} steps", header, lines, [note]), curves
 
 
+def headline(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """For each model that was trained beside a compiled peer, our speed over the fastest peer."""
+    found: dict[str, dict[str, float]] = {}
+    for row in rows:
+        if row["kind"] == "training" and any("compile" in name for name in row["contenders"]):
+            runs = {figures.precision_of(row, n): run for n, run in reversed(figures.finished(row).items())}
+            quantized = [run["step_ms"] for run in runs.values() if run["layers_in_8_bits"]]
+            times = {"16 bits, over 16-bit peers": (False, runs[None]["step_ms"])}
+            times |= {"8 bits, over all peers": (True, min(quantized))} if quantized else {}
+            found[row["case"]] = {
+                label: figures.fastest_peer(row, in_8_bits)["step_ms"] / ms for label, (in_8_bits, ms) in times.items()
+            }
+    return found
+
+
 def documents() -> dict[Path, str]:
     files, sections = {}, [INTRODUCTION]
     for path in sorted((ROOT / "results").glob("*.jsonl")):
@@ -62,6 +77,8 @@ def documents() -> dict[Path, str]:
         versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
         sections += [f"## {machine['device']}\n", f"{versions}.\n"]
         found, drawn = tables.tables_of([row for row in rows if row not in learned]), {}
+        if values := headline(rows):
+            drawn["Steps"] = plots.bars(f"Training steps on {machine['device']}: speed over the fastest peer", values)
         if values := summary(rows):
             title = f"Speed-up over the fastest peer measured on {machine['device']}, with the number of shapes"
             drawn["Speed-ups"] = plots.bars(title, values)

@@ -8,6 +8,7 @@ from typing import Any
 
 from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.results import Row, is_ours
+from fusewire.runtime.precisions import FORMATS
 
 PASSES = ("forward", "backward")
 
@@ -66,3 +67,24 @@ def grouped(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
         if row["kind"] == "operator":
             groups.setdefault((row["operator"], row["machine"]["device"]), []).append(row)
     return groups
+
+
+def precision_of(row: Row, name: str) -> str | None:
+    """Of one of our runs in a training row."""
+    suffix = name.partition(" ")[2]
+    return suffix if suffix in FORMATS else None if suffix == "none" else row.get("precision")
+
+
+def fastest_peer(row: Row, in_8_bits: bool) -> Row | None:
+    """The fastest run that is not ours. Peers in 8 bits count only against our own 8 bits."""
+    runs = [
+        {"name": name, **run}
+        for name, run in row["contenders"].items()
+        if run["status"] == "ok" and not is_ours(name) and (in_8_bits or name.partition("+")[0] not in QUANTIZED_PEERS)
+    ]
+    return min(runs, key=lambda run: run["step_ms"], default=None)
+
+
+def finished(row: Row) -> dict[str, Row]:
+    """Our runs in a training row that ended well."""
+    return {name: run for name, run in row["contenders"].items() if is_ours(name) and run["status"] == "ok"}

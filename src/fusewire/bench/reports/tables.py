@@ -128,7 +128,11 @@ def _training_tables(row: Row) -> Iterator[Table]:
     runs = [{"name": name, **entry} for name, entry in row["contenders"].items()]
     finished = [run for run in runs if run["status"] == "ok"]
     eager = next((run["step_ms"] for run in finished if run["name"] == "eager"), None)
-    peers = [run["step_ms"] for run in finished if not is_ours(run["name"])]
+    has_peers = any(not is_ours(run["name"]) and run["name"] != "eager" for run in finished)
+
+    def over_peers(run: Row) -> str:
+        peer = figures.fastest_peer(row, figures.precision_of(row, run["name"]) is not None)
+        return _ratio(peer["step_ms"] / run["step_ms"]) if peer and has_peers and is_ours(run["name"]) else ""
 
     def loss(value: float | None) -> str:
         return "not finite" if value is None else f"{value:.4f}"
@@ -136,9 +140,7 @@ def _training_tables(row: Row) -> Iterator[Table]:
     measures: dict[str, Column] = {
         "step, ms": lambda run: figure(run["step_ms"]),
         "speed": lambda run: _ratio(eager and eager / run["step_ms"]),
-        "over the fastest peer": lambda run: (
-            _ratio(min(peers) / run["step_ms"]) if peers[1:] and is_ours(run["name"]) else ""
-        ),
+        "over the fastest peer": over_peers,
         "peak GiB": lambda run: f"{run['peak_bytes'] / 2**30:.2f}" if run.get("peak_bytes") else "",
         "first step, s": lambda run: f"{run['first_step_seconds']:.2f}",
         "first loss": lambda run: loss(run["losses"][0]),
@@ -151,6 +153,8 @@ def _training_tables(row: Row) -> Iterator[Table]:
     for name, measure in measures.items():
         columns[name] = lambda run, measure=measure: measure(run) if run in finished else ""  # type: ignore[misc]
     notes = [f"fusewire used {row['backend']}. The final loss is on held-out data.", *_problems([row])]
+    if any(run["name"].startswith("torchao") for run in finished):
+        notes.append("torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only.")
     yield _table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", runs, columns, notes)
 
     if profiled := [run for run in finished if run.get("kernel_ms")]:

@@ -35,8 +35,7 @@ __all__ = [
 ]
 
 # Hopper keeps about 14 bits of a running fp8 sum. Longer sums are cut into pieces, added outside the tensor cores.
-# Beyond any MLP's width, where the launches no longer matter, the pieces are shorter and so more exact.
-_MOST_FP8_TERMS, _SHORT_FP8_TERMS = 2**14, 2**11
+_MOST_FP8_TERMS = 2**14
 # Longer float32 sums go to cuBLAS, which splits them, and so loses fewer digits than one running total.
 _MOST_FLOAT32_TERMS = 2**14
 
@@ -50,7 +49,7 @@ def product(
         return reference_toolkit.product(a, b, dtype, bias, addend)
     format, terms = a.values.dtype, a.values.shape[1]
     out = a.values.new_empty((a.values.shape[0], b.values.shape[0]), dtype=dtype) if addend is None else addend
-    most = MOST_INT8_TERMS if format is not FP8 else _MOST_FP8_TERMS if terms <= 2**15 else _SHORT_FP8_TERMS
+    most = _MOST_FP8_TERMS if format is FP8 else MOST_INT8_TERMS
     limits, unit, bias = (a.limits, b.limits), FULL_SCALE[format] ** -2, dense(bias)
     if terms <= most:
         run_gemm(a.values, b.values, True, out, limits=limits, unit=unit, bias=bias, given=addend)
