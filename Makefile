@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint docs sanitize neon
+.PHONY: demo test lint docs sanitize neon installation
 
 demo: $(VENV)/.demo
 	$(BIN)/fusewire compare
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python tools/update_docs.py
+
+installation: $(VENV)/.dev
+	tools/check_installation.sh $(BIN)/python
 
 sanitize: $(VENV)/.dev
 	tools/sanitize.sh $(BIN)/python
