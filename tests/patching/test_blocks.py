@@ -91,6 +91,35 @@ class CallsItsParent(Parts):
         return self.norm(x + self.a(x)) * self.__scale + shift + len(super().extra_repr())
 
 
+class HookOnTheSum(Parts):
+    def forward(self, x):
+        x = x + self.a(x)
+        h = self.norm(x)
+        x.register_hook(torch.neg)
+        return x + self.b(h) + self.norm(x + x)
+
+
+class SiblingAfterAChangeInOneStatement(Parts):
+    def forward(self, x):
+        self.a.weight.requires_grad_(False)
+        x = x.clone()
+        alias = x
+        first = self.a(x) + alias.mul_(2)
+        return first + self.b(x)
+
+
+class SiblingOfAnotherWidth(Parts):
+    def __init__(self):
+        super().__init__()
+        self.b = nn.Linear(8, 16)
+
+    def forward(self, x, same=False):
+        half = x[..., :8]
+        first = self.a(x)
+        second = self.b(x) if same else self.b(half)
+        return first + second
+
+
 TRAPS = Parts.__subclasses__()
 
 
@@ -111,7 +140,7 @@ def test_exact_whatever_else_the_code_does(build, autocast, backend):
     assert relative_error(found, expected) < (2e-3 if autocast else 1e-6)
     for ours, theirs in zip(gradients, expected_gradients, strict=True):
         assert ours is theirs is None or relative_error(ours, theirs) < (5e-3 if autocast else 1e-5)
-    assert "" in fw.explain(patched).fused or build is NormReadTwice
+    assert "" in fw.explain(patched).fused or build in (NormReadTwice, SiblingAfterAChangeInOneStatement)
 
 
 def test_a_block_makes_one_pass_per_norm_in_each_direction(kernels):

@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32, send_to_device
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusewire as fw
 from tests.support import architectures, models
@@ -148,3 +150,66 @@ def test_a_failed_forward_leaves_the_head_as_it_was():
     with pytest.raises(IndexError):
         model(**models.tokens() | {"labels": torch.full((2, 9), 99)})
     assert isinstance(model.lm_head(torch.ones(32)), torch.Tensor)
+
+
+class Wrapped(nn.Module):
+    """Hands its head and its loss to `part`."""
+
+    def __init__(self, part):
+        super().__init__()
+        self.embedding, self.head, self.criterion = nn.Embedding(99, 8), nn.Linear(8, 99), nn.CrossEntropyLoss()
+        self.part = part
+
+    def loss(self, logits, labels):
+        return self.criterion(logits.view(-1, 99), labels.view(-1))
+
+    def forward(self, input_ids, labels):
+        return None, self.part(self, self.embedding(input_ids) * 2, labels)
+
+
+def _checkpointed(model, hidden, labels):
+    return checkpoint(lambda hidden: model.loss(model.head(hidden), labels), hidden, use_reentrant=False)
+
+
+def _with_new_data(model, hidden, labels):
+    logits = model.head(hidden)
+    logits.data = logits.data * 3
+    return model.loss(logits, labels)
+
+
+def _with_a_changed_input(model, hidden, labels):
+    logits = model.head(hidden)
+    hidden += 1
+    return model.loss(logits, labels)
+
+
+def _with_a_late_hook(model, hidden, labels):
+    loss = model.loss(logits := model.head(hidden), labels)
+    logits.register_hook(torch.neg)
+    return loss
+
+
+@pytest.mark.parametrize("part", [_checkpointed, _with_new_data])
+def test_a_checkpointed_head_and_replaced_data(part):
+    assert both(Wrapped(part), models.tokens())
+
+
+def test_an_input_changed_after_the_head():
+    model, batch = Wrapped(_with_a_changed_input), models.tokens()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(model(**batch)[1], fw.patch(model)(**batch)[1], rtol=1e-2, atol=0)
+    with pytest.raises(RuntimeError, match=r"in place.*fuse_loss=False"):
+        model(**batch)
+
+
+def test_a_hook_that_comes_too_late_is_never_lost_silently():
+    with pytest.raises(RuntimeError, match=r"register_hook.*fuse_loss=False"):
+        fw.patch(Wrapped(_with_a_late_hook))(**models.tokens())
+
+
+def test_a_head_is_found_past_a_table_of_positions():
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_mel_bins": 4, "max_source_positions": 5}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "pad_token_id": 0, "decoder_start_token_id": 1}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(vocab_size=99, **sizes, **heads))
+    assert not both(model, {"input_features": torch.randn(2, 4, 10), "labels": models.tokens()["labels"]})
+    assert fw.explain(model).fused["proj_out"] == "head of a fused loss"

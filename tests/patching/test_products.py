@@ -174,3 +174,29 @@ def test_a_linear_subclass_with_its_own_forward_is_not_fused():
 
     blocks = nn.ModuleList([nn.Sequential(Scaled(8, 8), nn.GELU(), nn.Linear(8, 8))])
     assert list(fw.explain(fw.patch(blocks, precision="int8", quantize_small=True)).fused) == ["0.2"]
+
+
+class Scheduled(Mlp):
+    scale = None
+
+    def forward(self, x):
+        return self.scale * self.fc2(self.act(self.fc1(x)))
+
+
+class ScheduledNorm(nn.Module):
+    def forward(self, x):
+        return self.scale * F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("build", "part", "name", "value"),
+    [(Scheduled, "", "scale", 0.5), (Scheduled, "act", "approximate", "tanh"), (ScheduledNorm, "", "scale", 0.5)],
+)
+def test_a_setting_that_changes_after_the_patch_counts(build, part, name, value):
+    original, x = build().eval(), torch.randn(5, 16)
+    original.scale = 1.0
+    patched = fw.patch(copy.deepcopy(original))
+    for module in (original, patched):
+        setattr(module.get_submodule(part), name, value)
+    assert torch.equal(patched(x), original(x))
+    assert fw.explain(patched).stepped_aside == {"": f"its {name} has changed since it was patched"}

@@ -55,6 +55,8 @@ def as_layers(names: Sequence[str], children: Sequence[Any], x: Any) -> tuple[st
             return reason, [], None
         adapter = (parts[1].weight, parts[2].weight, scale) if len(parts) > 1 else ()
         found.append(Layer(layers.weight_of(parts[0]), layers.tensor_of(parts[0], "bias"), *adapter))
+        if x.ndim == 0 or found[-1].weight.shape[1] != x.shape[-1]:  # Its call may be in a branch that is not taken.
+            return f"{name} takes another width", [], None
         precisions.append(_precision(parts[0]))
     if any(precision != precisions[0] for precision in precisions):
         return f"{', '.join(names)} differ in precision", [], None

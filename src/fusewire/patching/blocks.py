@@ -44,7 +44,7 @@ class BlockFusion(Fusion):
     def __init__(self, module: nn.Module, roles: dict[str, str], silus: set[str], survey: Survey) -> None:
         self.owner = type(module)
         self.roles = roles
-        self.silus = silus
+        self.silus = {name: probe.settings(module.get_submodule(name)) for name in silus}
         self.classes = {name: type(child) for name, child in module._modules.items()}
         self.feeds_8_bits = survey.precision is not None
         # For each call that alone reads a norm's result: its class, its forward, and the layers that it goes to.

@@ -93,6 +93,17 @@ def later_reads(name: str, statements: Sequence[ast.stmt]) -> list[ast.AST]:
     return found
 
 
+def stays_inside(name: str, statements: Sequence[ast.stmt]) -> bool:
+    """Whether the value only meets arithmetic and the module's own calls, so that nobody can ask for its gradient."""
+    users = {child: node for root in statements for node in ast.walk(root) for child in ast.iter_child_nodes(node)}
+    for use in later_reads(name, statements):
+        user = users[use]
+        user = users[user] if isinstance(user, ast.keyword) else user
+        if not (isinstance(user, ast.BinOp) or callee(user) or getattr(user, "attr", None) in _SHAPE_QUESTIONS):
+            return False
+    return True
+
+
 def receiver(value: ast.AST, statement: ast.stmt) -> tuple[str, Slot] | None:
     """The child or method that takes this very node as an argument, and where."""
     for call in calls(statement):

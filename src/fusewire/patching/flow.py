@@ -10,7 +10,7 @@ from fusewire.ops.norm.feeding import Feeding
 from fusewire.ops.poly_norm import poly_norm_as
 from fusewire.ops.rope import rope
 from fusewire.ops.swiglu import swiglu
-from fusewire.patching import adapters, forks, fusion, layers, rotations
+from fusewire.patching import adapters, forks, fusion, layers, probe, rotations
 from fusewire.patching.norms import NormFusion
 from fusewire.runtime import autocast
 from fusewire.runtime.precisions import FORMATS
@@ -30,7 +30,7 @@ class Flow:
         # A sum, the name of the norm that has been applied to it in advance, and the result.
         self._normalized: tuple[Tensor, str, Tensor] | None = None
         self._forked: Tensor | None = None
-        self._projected: dict[str, tuple[Tensor, Tensor]] = {}
+        self._projected: dict[str, tuple[Tensor, int | None, Tensor]] = {}
 
     def add(
         self, left: Any, right: Any, norm: str | None, reader: Reader, dropouts: tuple[str | None, str | None]
@@ -75,8 +75,8 @@ class Flow:
     def project(self, names: tuple[str, ...], x: Any) -> Any:
         """The result of the first of these layers. The others' are worked out with it, and kept for their calls."""
         ahead = self._projected.pop(names[0], None)
-        if ahead is not None and ahead[0] is x:
-            return ahead[1]
+        if ahead is not None and ahead[0] is x and ahead[1] == layers.version_of(x):
+            return ahead[2]
         children = [self._module._modules.get(name) for name in names]
         if len(names) == 1 and not adapters.is_lora(children[0]):
             return self._call(names[0], x)
@@ -85,14 +85,14 @@ class Flow:
             self._note(reason)
             return self._call(names[0], x)
         results = project(forks.cast(x), found, precision)
-        self._projected.update({name: (x, y) for name, y in zip(names[1:], results[1:], strict=True)})
+        self._projected.update({n: (x, layers.version_of(x), y) for n, y in zip(names[1:], results[1:], strict=True)})
         return results[0]
 
     def gate(self, name: str, a: Any, b: Any) -> Any:
         """`activation(a) * b`."""
         child = self._plain(name) if self._are_alike(a, b) and a.dtype is b.dtype else None
         fused = None if child is None else fusion.state(child)
-        if child is not None and name in self._block.silus:
+        if child is not None and name in self._block.silus and probe.change(child, self._block.silus[name]) is None:
             return swiglu(a, b)
         if isinstance(fused, NormFusion) and fused.obstacle(child, (a,), {}) is None:  # type: ignore[arg-type]
             dtype = torch.promote_types(fused.dtype(child, a), b.dtype)  # type: ignore[arg-type]

@@ -47,6 +47,11 @@ def small_copy(layer: Any, inputs: int, outputs: int) -> nn.Module:
     return twin
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """What shows a change in place, where torch counts them."""
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+
+
 def has_tensors(module: nn.Module) -> bool:
     return any(tensor is not None for tensor in (*module._parameters.values(), *module._buffers.values()))
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewire.blocks.linear_loss import linear_cross_entropy
+from fusewire.patching.layers import version_of
 from fusewire.runtime import autocast
 from fusewire.runtime.internals import forward_gradients_enabled
 
@@ -18,6 +19,7 @@ _OPERATORS = (
     " lt le gt ge eq ne getitem setitem iter len"
 )
 _CROSS_ENTROPY_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
+WATCHING_GRADIENTS = frozenset({"register_hook", "retain_grad", "grad"})
 _ADVICE = "pass fuse_loss=False to fusewire.patch"
 
 
@@ -26,6 +28,7 @@ class HeadCall:
 
     def __init__(self, head: nn.Module, hidden: Tensor) -> None:
         self.head = head
+        self.version = version_of(hidden)
         self.autocast_dtype = autocast.active_dtype(hidden)
         self.grad_enabled = torch.is_grad_enabled()
         self.derived: list[DeferredLogits] = []
@@ -37,6 +40,8 @@ class HeadCall:
 
     def run(self, hidden: Tensor, loss: Callable[..., Tensor] | None) -> Tensor:
         """Through the head's `__call__`, so that FSDP2 gathers its weight, and in the modes of the model's call."""
+        if version_of(self.derived[0]._hidden if self.derived else hidden) != self.version:
+            raise RuntimeError(f"this model changes its head's input in place before its loss: {_ADVICE}")
         dtype = self.autocast_dtype
         with torch.autocast(hidden.device.type, dtype, enabled=dtype is not None):
             return self.head(hidden, fusewire_loss=loss)
@@ -75,6 +80,14 @@ class DeferredLogits:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def data(self) -> Tensor:
+        return self.real_logits().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.real_logits().data = value
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -199,6 +212,8 @@ class DeferredLogits:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if self._call.is_fused and name in WATCHING_GRADIENTS:
+            raise RuntimeError(f"this model calls {name} on logits whose loss is already fused: {_ADVICE}")
         return getattr(self.real_logits(), name)
 
     __hash__ = object.__hash__

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewire.ops.linear.arguments import cast_input
 from fusewire.patching import fusion, layers
 from fusewire.patching.fusion import Fusion
-from fusewire.patching.logits import DeferredLogits, HeadCall
+from fusewire.patching.logits import WATCHING_GRADIENTS, DeferredLogits, HeadCall
 from fusewire.patching.survey import Survey
-from fusewire.runtime import autocast
+from fusewire.runtime.internals import saved_tensor_hooks
 
 _LABELS = ("labels", "targets", "target")
 _LOSS_NAMES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
@@ -27,13 +28,18 @@ _COMPILES_NEW_CRITERIA = torch.__version__ >= "2.13"
 
 class _Deferring(threading.local):
     def __init__(self) -> None:
-        # The head whose calls are put off, and the gradient mode of the model's call.
+        # The head whose calls are put off, and autograd's modes in the model's call.
         self.head: Any = None
-        self.grad_enabled = True
+        self.modes: tuple[Any, ...] = ()
         self.calls: list[HeadCall] = []
 
 
 _deferring = _Deferring()
+
+
+def _modes() -> tuple[Any, ...]:
+    """They differ inside a checkpoint, whose second run would come after the model's call, and not be put off."""
+    return torch.is_grad_enabled(), None if torch.compiler.is_compiling() else saved_tensor_hooks(True)
 
 
 class LossFusion(Fusion):
@@ -74,17 +80,17 @@ class LossFusion(Fusion):
         return None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        previous = _deferring.head, _deferring.grad_enabled, _deferring.calls
+        previous = _deferring.head, _deferring.modes, _deferring.calls
         calls: list[HeadCall] = []
-        _deferring.head, _deferring.grad_enabled, _deferring.calls = (
+        _deferring.head, _deferring.modes, _deferring.calls = (
             self._chain(module)[-1],
-            torch.is_grad_enabled(),
+            _modes(),
             calls,
         )
         try:
             outputs = _settled(type(module).forward(module, *args, **kwargs))
         finally:
-            _deferring.head, _deferring.grad_enabled, _deferring.calls = previous
+            _deferring.head, _deferring.modes, _deferring.calls = previous
         if not torch.compiler.is_compiling() and (not calls or any(call.is_computed for call in calls)):
             self.stepped_aside = "its forward does more with the logits than a cross-entropy"
         for call in calls:
@@ -116,14 +122,14 @@ def _settled(value: Any) -> Any:
 
 
 def _deferred(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DeferredLogits | None:
-    if kwargs or _deferring.head is not head or _deferring.grad_enabled != torch.is_grad_enabled():
+    if kwargs or _deferring.head is not head or _deferring.modes != _modes():
         return None
     if fusion.one_tensor_obstacle(args, kwargs) or layers.tensor_obstacle(args[0]):
         return None
-    hidden = args[0]
+    hidden = cast_input(args[0])  # Now, as the layer would.
     classes = head.out_features if isinstance(head, nn.Linear) else head.nf
     _deferring.calls.append(call := HeadCall(head, hidden))
-    return DeferredLogits(call, hidden, classes, autocast.active_dtype(hidden) or hidden.dtype)
+    return DeferredLogits(call, hidden, classes, hidden.dtype)
 
 
 class HeadFusion(Fusion):
@@ -165,7 +171,7 @@ def match_all(model: nn.Module, survey: Survey) -> dict[nn.Module, Fusion | str]
     found: dict[nn.Module, Fusion | str] = {}
     for module in reversed(list(model.modules())):
         labels = _labels_parameter(module)
-        path = None if labels is None else _head_path(module)
+        path = None if labels is None else _head_path(module, survey)
         if labels is None or path is None or any(inner in found for inner in module.modules()):
             continue
         head = module.get_submodule(path)
@@ -175,6 +181,8 @@ def match_all(model: nn.Module, survey: Survey) -> dict[nn.Module, Fusion | str]
             found[module] = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
         elif not _has_cross_entropy(module):
             found[module] = "its loss is not fused, since its forward shows no cross-entropy"
+        elif _names(module) & {*WATCHING_GRADIENTS, "Tensor", "is_tensor"}:
+            found[module] = "its loss is not fused, since its forward may look at the logits' type or gradient"
         else:
             builds_criterion = "CrossEntropyLoss" in _names(module)
             found |= {module: LossFusion(path.split("."), *labels, builds_criterion), head: HeadFusion()}
@@ -191,11 +199,17 @@ def _labels_parameter(module: nn.Module) -> tuple[str, int] | None:
     return next(((name, names.index(name)) for name in _LABELS if name in names), None)
 
 
-def _head_path(module: nn.Module) -> str | None:
-    """The last layer with as many outputs as the first embedding has rows."""
-    vocabulary = next((m.num_embeddings for m in module.modules() if isinstance(m, nn.Embedding)), None)
-    outputs = {name: getattr(m, "out_features", getattr(m, "nf", 0)) for name, m in module.named_modules() if name}
-    heads = [name for name, count in outputs.items() if count == vocabulary]
+def _head_path(module: nn.Module, survey: Survey) -> str | None:
+    """The head that the model names, or else the last layer with as many outputs as the first embedding has rows."""
+    named = {name: child for name, child in module.named_modules() if name and child not in (survey.in_blocks or ())}
+    if hasattr(module, "get_output_embeddings"):
+        try:
+            head = module.get_output_embeddings()  # type: ignore[operator]
+        except (AttributeError, NotImplementedError):
+            return None
+        return next((name for name, child in named.items() if child is head), None)
+    vocabulary = next((m.num_embeddings for m in named.values() if isinstance(m, nn.Embedding)), None)
+    heads = [name for name, child in named.items() if getattr(child, "out_features", 0) == vocabulary]
     outermost = [name for name in heads if not any(name.startswith(f"{other}.") for other in heads)]
     return outermost[-1] if outermost else None
 

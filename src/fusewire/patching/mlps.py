@@ -17,6 +17,9 @@ _LABELS = {"silu": "silu_mlp", "gated silu": "swiglu_mlp"}
 
 
 class MlpFusion(Fusion):
+    # By part, with the module itself under the empty name.
+    settings: tuple[tuple[str, probe.Settings], ...] = ()
+
     def __init__(
         self, method: str, parts: Parts, wiring: Wiring, ranks: tuple[int, ...], precision: str | None
     ) -> None:
@@ -51,6 +54,9 @@ class MlpFusion(Fusion):
                 return reason
             if expected is nn.Dropout and name != wiring.dropout and parts[name].training and parts[name].p > 0:
                 return f"{name} drops inside it"
+        for name, confirmed in self.settings:
+            if (reason := probe.change(parts[name], confirmed)) is not None:
+                return reason
         products = [parts[name] for name in (*wiring.inputs, wiring.last)]
         if wiring.second is not None and any(layers.tensor_of(layer, "bias") is not None for layer in products):
             return "a gated MLP with biases has no kernel"
@@ -130,4 +136,11 @@ def _match(module: nn.Module, method: str, parts: Parts, norm: str | None, surve
     if wiring.second is not None and any(layer.bias is not None for layer in products.values()):
         raise LeaveAlone("a gated MLP with biases has no kernel")
     quantized = all(linears.why_not_quantized(layer, survey) is None for layer in products.values())
-    return MlpFusion(method, parts, wiring, ranks, survey.precision if quantized else None)
+    found = MlpFusion(method, parts, wiring, ranks, survey.precision if quantized else None)
+    # A block's other settings have nothing to do with its MLP.
+    own = probe.settings(module, None if method == "forward" else getattr(type(module), method).__code__.co_names)
+    others = {
+        name: part for name, part in parts.items() if name not in (*products, norm) and type(part) is not nn.Dropout
+    }
+    found.settings = ("", own), *((name, probe.settings(part)) for name, part in others.items())
+    return found

@@ -32,6 +32,8 @@ Finding = tuple[Formula, tuple[int, ...]]
 
 
 class NormFusion(Fusion):
+    settings: probe.Settings = ()
+
     def __init__(self, formula: Formula, shape: tuple[int, ...] | None, ranks: tuple[int, ...] | None) -> None:
         self.label = formula.label
         self.formula = formula
@@ -42,7 +44,7 @@ class NormFusion(Fusion):
     def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         weight, bias, _ = self.formula.arguments(module)
         reason = one_tensor_obstacle(args, kwargs, self.ranks) or layers.tensor_obstacle(args[0], weight, bias)
-        if reason is not None:
+        if (reason := reason or probe.change(module, self.settings)) is not None:
             return reason
         x = args[0]
         if self.shape is not None:
@@ -112,7 +114,9 @@ def match(module: nn.Module, survey: Survey) -> Fusion | None:
     if findings[key] is None:
         raise LeaveAlone("its forward matched neither LayerNorm, RMSNorm nor PolyNorm on a test input")
     formula, ranks = findings[key]
-    return NormFusion(formula, _shape(module, formula), ranks)
+    found = NormFusion(formula, _shape(module, formula), ranks)
+    found.settings = tuple(setting for setting in probe.settings(module) if setting[0] != formula.eps)
+    return found
 
 
 def _eps_names(module: nn.Module) -> list[str]:

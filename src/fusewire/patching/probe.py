@@ -8,8 +8,8 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,12 @@ from torch import Tensor, nn
 from fusewire.patching.fusion import is_added
 
 _NOT_SETTINGS = {*vars(nn.Module()), "forward"}
+_PLAIN_VALUES = (int, float, str, type(None), FunctionType, BuiltinFunctionType)
 # Tight enough to tell n from n - 1 in the variance of a row of 100,000.
 _OUTPUT_TOLERANCE = 3e-6
 _GRADIENT_TOLERANCE = 1e-3
+
+Settings = tuple[tuple[str, object], ...]
 
 
 @contextlib.contextmanager
@@ -60,6 +63,19 @@ def _setting(value: object) -> object:
     if isinstance(value, MethodType):
         return id(value.__func__)
     return repr(value) if isinstance(value, (str, int, float, tuple, functools.partial)) else id(value)
+
+
+def settings(module: nn.Module, names: Iterable[str] | None = None) -> Settings:
+    """The plain values that a probe has taken as given: those of these attributes, or of all."""
+    own = {name: value for name, value in vars(module).items() if name not in _NOT_SETTINGS and name[:4] != "_is_"}
+    return tuple((name, own[name]) for name in names or own if name in own and isinstance(own[name], _PLAIN_VALUES))
+
+
+def change(module: nn.Module, confirmed: Settings) -> str | None:
+    for name, value in confirmed:
+        if getattr(module, name, None) != value:
+            return f"its {name} has changed since it was patched"
+    return None
 
 
 def takes_one_argument(module: nn.Module, method: str = "forward") -> bool:

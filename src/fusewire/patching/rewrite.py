@@ -68,7 +68,7 @@ class Rewrite(ast.NodeTransformer):
 
     def _plan_norm(self, call: ast.Call, before: list[ast.stmt], rest: list[ast.stmt]) -> None:
         name, reader = flows.callee(call), flows.only_receiver(call, rest)
-        add, place, conditions = _add_before(call, before, rest[0])
+        add, place, conditions = _add_before(call, before, rest)
         if add is not None:
             statements = before + rest
             dropouts = self._plan_dropouts(add, statements[place - 1] if place else None, statements[place:])
@@ -136,13 +136,13 @@ class Rewrite(ast.NodeTransformer):
                 self._edits[call] = functools.partial(_projection, layers)
 
 
-def _add_before(call: ast.Call, before: list[ast.stmt], statement: ast.stmt) -> tuple[Any, int, list[ast.expr]]:
+def _add_before(call: ast.Call, before: list[ast.stmt], rest: list[ast.stmt]) -> tuple[Any, int, list[ast.expr]]:
     """The addition whose sum this norm takes, its statement's place, and the conditions of the branches between."""
     argument, name = call.args[0], flows.name_of(call.args[0])
     if _is_add(argument):
         return argument, len(before), []
     conditions: list[ast.expr] = []
-    for place in reversed(range(len(before))) if name and next(flows.calls(statement)) is call else ():
+    for place in reversed(range(len(before))) if name and next(flows.calls(rest[0])) is call else ():
         earlier = before[place]
         target, value = flows.assigned(earlier), getattr(earlier, "value", None)
         if isinstance(earlier, ast.If) and not earlier.orelse and not any(flows.calls(earlier.test)):
@@ -150,7 +150,10 @@ def _add_before(call: ast.Call, before: list[ast.stmt], statement: ast.stmt) -> 
         elif target is None or any(flows.reads(condition, target) for condition in conditions):
             break
         elif target == name and _is_add(value):
-            return value, place, conditions
+            # The fused sum's gradient lacks the norm's share, which a hook on it would notice.
+            aliases = [flows.assigned(statement) for statement in before[place:]]
+            is_private = all(flows.stays_inside(alias, rest) for alias in aliases if alias)
+            return (value, place, conditions) if is_private else (None, 0, [])
         elif target == name or flows.name_of(value) is None:
             break
     return None, 0, []
@@ -177,13 +180,14 @@ def _gate_on_the_right(node: Any) -> ast.Call:
 
 
 def _are_siblings(group: Sequence[tuple[int, ast.Call]], statements: list[ast.stmt]) -> bool:
-    """Different layers on one name, in adjacent statements that do nothing else with it."""
+    """Different layers on one name, in adjacent statements that do nothing else with it, and nothing in place."""
     name, places = flows.name_of(group[0][1].args[0]), [index for index, _ in group]
     if name is None or len({flows.callee(call) for _, call in group}) < len(group):
         return False
     span = statements[places[0] : places[-1] + 1]
     return (
         len(span) == len(set(places))
+        and not any(getattr(call.func, "attr", "").endswith("_") for s in span for call in flows.calls(s))
         and not any(flows.binds(statement, name) for statement in span[:-1])
         and {use for statement in span for use in flows.reads(statement, name)} == {call.args[0] for _, call in group}
     )

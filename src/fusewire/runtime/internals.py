@@ -36,6 +36,7 @@ func_transforms_active = _private("_are_functorch_transforms_active", lambda: Tr
 is_batched = _private("_functorch.is_legacy_batchedtensor", _has_no_memory)
 jit_tracing = _private("_is_tracing", torch.jit.is_tracing)
 keeps_graph = _private("_autograd._get_current_graph_task_keep_graph", lambda: True)
+saved_tensor_hooks = _private("_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
 # False inside a custom autograd function's forward.
 forward_gradients_enabled = _private("_is_fwd_grad_enabled", torch.is_grad_enabled)
 has_kernel = _private("_dispatch_has_kernel_for_dispatch_key", lambda name, key: "layer_norm" in name and "CUDA" in key)
