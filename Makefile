@@ -1,16 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint docs sanitize neon installation
+.PHONY: demo test test-all lint docs sanitize neon installation
 
 demo: $(VENV)/.demo
 	$(BIN)/fusewire compare
 
 test: lint
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8
+
+test-all: lint
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --all
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

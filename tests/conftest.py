@@ -12,7 +12,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 import fusewire as fw
-from tests.support import backends, interpreter
+from tests.support import backends, budget, interpreter
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,6 +26,16 @@ hypothesis.settings.load_profile("seeded")
 interpreter.speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2 if os.cpu_count() > 2 else 1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Also run the costly repeats of tests/support/budget.py.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(budget.is_costly_repeat, items)))
+        items[:] = [item for item in items if not budget.is_costly_repeat(item)]
 
 
 def pytest_runtest_setup(item):

@@ -14,11 +14,12 @@ from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_fo
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_compiles_for(target):
+@pytest.mark.parametrize("cases", ["sample", "all"])
+def test_compiles_for(target, cases):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.support.offline", target], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tests.support.offline", target, cases], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
 

@@ -1,6 +1,7 @@
 """The rule that rewrites a block's forward: what it fuses, and the code that must not fool it."""
 
 import copy
+import functools
 import importlib.util
 import pickle
 
@@ -118,6 +119,21 @@ class SiblingOfAnotherWidth(Parts):
         first = self.a(x)
         second = self.b(x) if same else self.b(half)
         return first + second
+
+
+def doubling(method):
+    @functools.wraps(method)
+    def wrapper(self, x):
+        return method(self, 2 * x) + 1
+
+    return wrapper
+
+
+class Decorated(Parts):
+    @doubling
+    @torch.enable_grad()
+    def forward(self, x):
+        return self.norm(x + self.b(x))
 
 
 TRAPS = Parts.__subclasses__()

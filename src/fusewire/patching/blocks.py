@@ -15,7 +15,7 @@ from fusewire.patching.fusion import Fusion, LeaveAlone
 from fusewire.patching.mlps import MlpFusion
 from fusewire.patching.norms import NormFusion
 from fusewire.patching.rewrite import FLOW, Rewrite
-from fusewire.patching.source import source_of
+from fusewire.patching.source import redecorated, source_of, undecorated
 from fusewire.patching.survey import Survey
 
 _MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
@@ -56,7 +56,16 @@ class BlockFusion(Fusion):
         self.rotations = _rotations(self._forward)
         roles = self.roles | dict.fromkeys(self.rotations, "rotation")
         self.rewritten = _rewritten(self._forward, tuple(sorted(roles.items())))
-        self._function = None if self.rewritten is None else self.rewritten.function
+        self._function = None
+        if self.rewritten is not None:
+            function = self.rewritten.function
+
+            def with_flow(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+                kwargs[FLOW] = Flow(self, module)
+                return function(module, *args, **kwargs)
+
+            with_flow.__name__, with_flow.__qualname__ = self._forward.__name__, self._forward.__qualname__
+            self._function = redecorated(self._forward, with_flow)
 
     def __getstate__(self) -> dict[str, Any]:
         """Functions are made anew when a copy is loaded, from the source that is installed there."""
@@ -73,7 +82,6 @@ class BlockFusion(Fusion):
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function: Any = self._function
-        kwargs[FLOW] = Flow(self, module)
         # A graph break inside a context manager would leave the whole block uncompiled.
         if torch.compiler.is_compiling():
             return function(module, *args, **kwargs)
@@ -92,7 +100,7 @@ def match(module: nn.Module, survey: Survey) -> Fusion | None:
         return None
     block = BlockFusion(module, roles, silus, survey)
     if block.rewritten is None:
-        raise LeaveAlone("the source of its forward is missing, stale or decorated, or hides where its values go")
+        raise LeaveAlone("the source of its forward is missing or stale, or hides where its values go")
 
     for name, slot in block.rewritten.readers:
         if name in children and (known := _reading(children[name], slot, survey)) is not None:
@@ -110,6 +118,7 @@ def match(module: nn.Module, survey: Survey) -> Fusion | None:
 
 
 def _named_rotations(forward: Any) -> dict[str, Any]:
+    forward = undecorated(forward)
     names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()
     return {
         name: forward.__globals__[name] for name in names if rotations.may_be_one(name, forward.__globals__.get(name))

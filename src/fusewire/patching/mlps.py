@@ -11,6 +11,7 @@ from fusewire.patching import forks, fusion, layers, linears, mlp_wiring, probe
 from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
 from fusewire.patching.mlp_wiring import Parts, Wiring
 from fusewire.patching.norms import NormFusion
+from fusewire.patching.source import undecorated
 from fusewire.patching.survey import Survey
 
 _LABELS = {"silu": "silu_mlp", "gated silu": "swiglu_mlp"}
@@ -94,7 +95,7 @@ def match(module: nn.Module, survey: Survey) -> Fusion | None:
 
 def match_method(module: nn.Module, survey: Survey) -> Fusion | None:
     """An MLP that is a method of its block, as in `nn.TransformerEncoderLayer` and BERT."""
-    forward = type(module).forward
+    forward = undecorated(type(module).forward)
     for method in forward.__code__.co_names if module._modules and isinstance(forward, FunctionType) else ():
         function = getattr(type(module), method, None)
         if method == "forward" or not isinstance(function, FunctionType):

@@ -1,11 +1,12 @@
 """A method's syntax tree, proved to be the code that runs, and a new function from an edited copy of it."""
 
 import ast
+import contextlib
 import copy
 import functools
 import linecache
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
@@ -34,8 +35,34 @@ class Source:
         return function
 
 
+def undecorated(function: Any) -> Any:
+    """The function inside any wrappers that `redecorated` can rebuild."""
+    inner = getattr(function, "__wrapped__", None)
+    return undecorated(inner) if inner is not None and _cells_holding(inner, function) else function
+
+
+def redecorated(function: Any, replacement: Any) -> Any:
+    """Copies of the function's wrappers, around `replacement`. The decorators themselves do not run again."""
+    if undecorated(function) is function:
+        return replacement
+    holding, inner = _cells_holding(function.__wrapped__, function), redecorated(function.__wrapped__, replacement)
+    closure = tuple(CellType(inner) if index in holding else cell for index, cell in enumerate(function.__closure__))
+    wrapper = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, closure)
+    wrapper.__kwdefaults__ = function.__kwdefaults__
+    return wrapper
+
+
+def _cells_holding(inner: object, wrapper: object) -> list[int]:
+    found = []
+    for index, cell in enumerate(wrapper.__closure__ or ()) if isinstance(wrapper, FunctionType) else ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            found += [index] * (cell.cell_contents is inner)
+    return found
+
+
 def source_of(function: object) -> Source | None:
-    """None if the function is decorated, or its source is missing or has changed since it was imported."""
+    """Of the undecorated function. None if it is missing, or has changed since it was imported."""
+    function = undecorated(function)
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return None
     code = function.__code__
