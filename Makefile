@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-all lint docs sanitize neon installation

@@ -49,10 +49,10 @@ class BlockFusion(Fusion):
         self.feeds_8_bits = survey.precision is not None
         # For each call that alone reads a norm's result: its class, its forward, and the layers that it goes to.
         self.readers: dict[tuple[str, dataflow.Slot], tuple[type, str, tuple[str, ...]]] = {}
-        self._load()
+        self._load(self.owner.forward)
 
-    def _load(self) -> None:
-        self._forward: Any = self.owner.forward
+    def _load(self, forward: Any) -> None:
+        self._forward = forward
         self.rotations = _rotations(self._forward)
         roles = self.roles | dict.fromkeys(self.rotations, "rotation")
         self.rewritten = _rewritten(self._forward, tuple(sorted(roles.items())))
@@ -73,10 +73,15 @@ class BlockFusion(Fusion):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._load()
+        self._load(self.owner.forward)
 
     def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if self._function is None or type(module).forward is not self._forward:
+        forward = type(module).forward
+        # Sharding makes a subclass, for which transformers wraps the same forward once more.
+        has_changed = forward is not self._forward and not torch.compiler.is_compiling()
+        if has_changed and undecorated(forward) is undecorated(self._forward):
+            self._load(forward)
+        if self._function is None or forward is not self._forward:
             return "its class's forward has changed"
         return "a global module hook must see its children" if layers.global_hooks() else None
 

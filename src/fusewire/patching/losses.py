@@ -22,8 +22,6 @@ from fusewire.runtime.internals import saved_tensor_hooks
 
 _LABELS = ("labels", "targets", "target")
 _LOSS_NAMES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
-# Before this, Dynamo hands the stand-in to a `CrossEntropyLoss` made inside `forward` as if it were a tensor.
-_COMPILES_NEW_CRITERIA = torch.__version__ >= "2.13"
 
 
 class _Deferring(threading.local):
@@ -62,8 +60,8 @@ class LossFusion(Fusion):
         labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
         if not module.training or labels is None:
             return "the loss is fused only in training mode with labels"
-        if self.builds_criterion and not _COMPILES_NEW_CRITERIA and torch.compiler.is_compiling():
-            return "this torch cannot compile its fused loss"
+        if self.builds_criterion and torch.compiler.is_compiling():
+            return "torch.compile takes the stand-in for a tensor, in a CrossEntropyLoss that forward makes"
         if getattr(module, "_is_replica", False):
             return "DataParallel gathers the logits"
         if vars(module).get("_loss_function") is not None:
