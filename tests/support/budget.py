@@ -4,6 +4,7 @@ Each repeats, at great cost, what another size or back end has just checked. A G
 """
 
 from fusewire.runtime.backends import INTERPRETING
+from tests.support.backends import NATIVE
 
 _SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "rope", "linear_cross_entropy")
 
@@ -15,6 +16,9 @@ def is_costly_repeat(item):
         return False
     interpreted, width = backend == "triton", given["shape"][-1] if isinstance(given.get("shape"), tuple) else 0
     quantized = getattr(spec, "emulation", None) is not None
+    # Tracing is the same for every instruction set.
+    if backend in NATIVE[1:] and item.originalname in ("test_opcheck", "test_compiles_without_a_graph_break"):
+        return True
     return {
         "test_any_width": width in (16384, 131072) and (interpreted or quantized),
         "test_ordinary_shapes": interpreted and quantized and width == 768,
