@@ -29,7 +29,7 @@ def in_float32(tensor: Tensor, devices: tuple[str, ...]) -> bool:
 
 def active_dtype(tensor: Tensor) -> torch.dtype | None:
     """The autocast dtype on `tensor`'s device, or None outside autocast."""
-    device = "cuda" if tensor.is_cuda else device_type(tensor)
+    device = device_type(tensor)
     if (device in _KEYS or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
