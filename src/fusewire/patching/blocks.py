@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusewire.ops.linear.sharing import sharing_inputs
+from fusewire.ops.linear.sharing import call_sharing
 from fusewire.patching import adapters, dataflow, fusion, layers, linears, probe, rotations
 from fusewire.patching.flow import Flow
 from fusewire.patching.fusion import Fusion, LeaveAlone
@@ -18,7 +18,6 @@ from fusewire.patching.rewrite import FLOW, Rewrite
 from fusewire.patching.source import redecorated, source_of, undecorated
 from fusewire.patching.survey import Survey
 
-_MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
 # Named only where nothing else is fused.
 _MINOR = "norm feeds its reader"
 
@@ -86,22 +85,18 @@ class BlockFusion(Fusion):
         return "a global module hook must see its children" if layers.global_hooks() else None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        function: Any = self._function
-        # A graph break inside a context manager would leave the whole block uncompiled.
-        if torch.compiler.is_compiling():
-            return function(module, *args, **kwargs)
-        with sharing_inputs():
-            return function(module, *args, **kwargs)
+        return call_sharing(self._function, module, args, kwargs)
 
 
 def match(module: nn.Module, survey: Survey) -> Fusion | None:
     children = {n: child for n, child in module._modules.items() if child is not None and child not in survey.skipped}
     if not children or type(module).forward in (nn.Module.forward, nn.Sequential.forward) or module in survey.experts:
         return None
+    if survey.in_blocks is not None and module not in survey.in_blocks:
+        return None
     silus = {name for name, child in children.items() if _is_silu(child, survey)}
     roles = {name: role for name, child in children.items() if (role := _role(child, survey, name in silus))}
-    is_in_block = survey.in_blocks is None or module in survey.in_blocks
-    if not is_in_block or not {"norm", "linear"} & set(roles.values()):
+    if not {"norm", "linear"} & set(roles.values()):
         return None
     block = BlockFusion(module, roles, silus, survey)
     if block.rewritten is None:
@@ -152,7 +147,7 @@ def _is_silu(child: nn.Module, survey: Survey) -> bool:
     key = "silu", *probe.identity(child)
     if key not in survey.findings:
         with probe.isolated():
-            samples = (probe.scaled_rows(_MAGNITUDES, *[3] * others) for others in (1, 2, 3))
+            samples = (probe.scaled_rows(probe.ACTIVATION_MAGNITUDES, *[3] * others) for others in (1, 2, 3))
             plausible = probe.takes_one_argument(child)
             survey.findings[key] = plausible and all(probe.agrees(probe.bare(child), F.silu, x) for x in samples)
     return survey.findings[key]

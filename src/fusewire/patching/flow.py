@@ -14,6 +14,7 @@ from fusewire.patching import adapters, forks, fusion, layers, probe, rotations
 from fusewire.patching.norms import NormFusion
 from fusewire.runtime import autocast
 from fusewire.runtime.precisions import FORMATS
+from fusewire.runtime.tensors import promoted
 
 if TYPE_CHECKING:
     from fusewire.patching.blocks import BlockFusion
@@ -95,7 +96,7 @@ class Flow:
         if child is not None and name in self._block.silus and probe.change(child, self._block.silus[name]) is None:
             return swiglu(a, b)
         if isinstance(fused, NormFusion) and fused.obstacle(child, (a,), {}) is None:  # type: ignore[arg-type]
-            dtype = torch.promote_types(fused.dtype(child, a), b.dtype)  # type: ignore[arg-type]
+            dtype = promoted(fused.dtype(child, a), b.dtype)  # type: ignore[arg-type]
             return poly_norm_as(dtype, a, *fused.formula.arguments(child), b)  # type: ignore[arg-type]
         return self._call(name, a) * b
 

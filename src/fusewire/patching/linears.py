@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fusewire.ops.linear import linear
-from fusewire.ops.linear.sharing import sharing_inputs
+from fusewire.ops.linear.sharing import call_sharing
 from fusewire.patching import layers
 from fusewire.patching.fusion import Fusion, LeaveAlone, has_foreign_forward, one_tensor_obstacle
 from fusewire.patching.survey import Survey
@@ -37,10 +36,7 @@ class SharingFusion(Fusion):
         return None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return type(module).forward(module, *args, **kwargs)
-        with sharing_inputs():
-            return type(module).forward(module, *args, **kwargs)
+        return call_sharing(type(module).forward, module, args, kwargs)
 
 
 def why_not_quantized(layer: nn.Module, survey: Survey, sibling_outputs: int = 0) -> str | None:

@@ -13,7 +13,6 @@ from fusewire.blocks.mlp import reference as mlp_reference
 from fusewire.patching import layers, probe
 
 _INPUTS, _HIDDEN, _OUTPUTS = 16, 40, 24
-_MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
 _PROBE_RANKS = (2, 3, 4)
 _KINDS = ("gelu", "gelu_tanh", "silu", "quick_gelu")
 
@@ -93,7 +92,9 @@ def find(module: nn.Module, method: str, parts: Parts, wirings: list[Wiring]) ->
     for wiring in wirings:
         if runs.get(wiring.last, True):
             small = _stand_in(module, parts, wiring)
-            samples = [probe.scaled_rows(_MAGNITUDES, *[2] * (rank - 2), _INPUTS) for rank in _PROBE_RANKS]
+            samples = [
+                probe.scaled_rows(probe.ACTIVATION_MAGNITUDES, *[2] * (rank - 2), _INPUTS) for rank in _PROBE_RANKS
+            ]
             if wiring.last not in runs:
                 runs[wiring.last] = any(_returns_a_tensor(small[""], method, x) for x in samples)
             ours = functools.partial(wiring.reference, small)

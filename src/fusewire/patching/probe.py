@@ -21,6 +21,8 @@ _PLAIN_VALUES = (int, float, str, type(None), FunctionType, BuiltinFunctionType)
 # Tight enough to tell n from n - 1 in the variance of a row of 100,000.
 _OUTPUT_TOLERANCE = 3e-6
 _GRADIENT_TOLERANCE = 1e-3
+# From where activations are nearly linear to where a clamp would show.
+ACTIVATION_MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
 
 Settings = tuple[tuple[str, object], ...]
 

@@ -22,7 +22,7 @@ Tensors = tuple[Tensor | None, ...]
 
 _LIBRARY = torch.library.Library("fusewire", "DEF")
 _MODULES = {"triton": "gpu", "cpu": "cpu", "reference": "reference"}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = ("FakeTensor", "FunctionalTensor")
 
 _is_compiling = torch.compiler.is_compiling
@@ -71,7 +71,7 @@ class Operator:
         for tensor in tensors:
             if tensor is None:
                 continue
-            if type(tensor) not in _PLAIN_TYPES:
+            if type(tensor) not in PLAIN_TYPES:
                 traced = True
                 if not is_plain(tensor):
                     obstacle = f"{type(tensor).__name__} is a tensor subclass"
@@ -161,7 +161,7 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is an ordinary tensor, or stands for one while `torch.compile` traces."""
-    return type(tensor) in _PLAIN_TYPES or type(tensor).__name__ in _TRACING_TYPES
+    return type(tensor) in PLAIN_TYPES or type(tensor).__name__ in _TRACING_TYPES
 
 
 def needs_formula() -> bool:

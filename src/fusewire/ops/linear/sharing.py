@@ -31,6 +31,14 @@ class sharing_inputs:
             _scope.memory = None
 
 
+def call_sharing(method: Any, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # A graph break inside a context manager would leave the whole method uncompiled.
+    if torch.compiler.is_compiling():
+        return method(module, *args, **kwargs)
+    with sharing_inputs():
+        return method(module, *args, **kwargs)
+
+
 def recall(purpose: str, tensor: Any, setting: object) -> Any:
     """The last result for this purpose, if it was made of this tensor, as it is now, with this setting."""
     if torch.compiler.is_compiling() or _scope.memory is None:

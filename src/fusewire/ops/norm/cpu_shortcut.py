@@ -13,9 +13,8 @@ from torch import Tensor
 from fusewire.ops.norm import reference
 from fusewire.runtime import backends, native
 from fusewire.runtime.internals import any_autocast, dispatch_modes, needs_plain_operations
-from fusewire.runtime.operator import Tensors, needs_reference_backward, reference_gradients
+from fusewire.runtime.operator import PLAIN_TYPES, Tensors, needs_reference_backward, reference_gradients
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_compiling = torch.compiler.is_compiling
 _grad_enabled = torch.is_grad_enabled
 _empty_like = torch.empty_like
@@ -59,12 +58,12 @@ _apply = super(torch.autograd.Function, FusedNorm).apply  # type: ignore[misc]
 
 def try_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, center: bool) -> Tensor | None:
     """The norm over the last dimension, or None if this call must take the general route."""
-    if _is_compiling() or type(x) not in _PLAIN_TYPES or not x.is_cpu or not backends.cpu_serves():
+    if _is_compiling() or type(x) not in PLAIN_TYPES or not x.is_cpu or not backends.cpu_serves():
         return None
     width = shape[0] if isinstance(shape, tuple) and len(shape) == 1 else shape
     if not (
-        type(weight) in _PLAIN_TYPES
-        and (bias is None or type(bias) in _PLAIN_TYPES)
+        type(weight) in PLAIN_TYPES
+        and (bias is None or type(bias) in PLAIN_TYPES)
         and type(eps) is float
         and 0 <= eps < math.inf
         and not (dispatch_modes() or any_autocast() or needs_plain_operations())
