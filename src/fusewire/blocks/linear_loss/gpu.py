@@ -19,7 +19,7 @@ class Plan:
     stride: int
     smooth: bool
     capped: bool
-    # One per thread. With fewer, two threads would hold one logit, which is overwritten in place.
+    # At least one per thread. With fewer, two threads would hold one logit, which is overwritten in place.
     lanes: int
 
     @property
@@ -30,7 +30,8 @@ class Plan:
 @functools.cache
 def _plan(device: int, classes: int, stride: int, smooth: bool, capped: bool) -> Launch:
     threads = min(max(triton.next_power_of_2(stride) // 64, 64), 1024)
-    plan = Plan(classes, stride, smooth, capped, threads)
+    # With more lanes only one program fits on a processor, and the rows in flight then fit in L2.
+    plan = Plan(classes, stride, smooth, capped, threads * (4 if stride > 2**16 and not smooth else 1))
     return Launch(kernels.softmax, plan, num_warps=threads // devices.gpu(device).warp_size)
 
 

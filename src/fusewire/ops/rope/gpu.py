@@ -30,8 +30,10 @@ class _Plan:
 @functools.cache
 def _plan(dim: int, width: int, unit: int, transpose: bool) -> tuple[Launch, int]:
     block = min(triton.next_power_of_2(max(width // 2, 1)), _WIDEST_BLOCK)
-    positions = min(_TILE // (_HEADS * block), 16)
-    return Launch(kernels.rope, _Plan(dim, width, unit, transpose, positions, _HEADS, block), num_warps=4), positions
+    tile, warps = (_TILE, 2) if block >= 64 else (_TILE // 2, 4)
+    positions = min(tile // (_HEADS * block), 16)
+    plan = _Plan(dim, width, unit, transpose, positions, _HEADS, block)
+    return Launch(kernels.rope, plan, num_warps=warps), positions
 
 
 def _rotate(
