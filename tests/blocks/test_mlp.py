@@ -51,6 +51,14 @@ def test_it_saves_no_more_than_eager(spec, kernels):
     assert saved_bytes(spec.fused) <= (1 if spec.name == "gelu_mlp" else 0.8) * saved_bytes(spec.eager)
 
 
+def test_fp8_all_keeps_a_gated_mlps_hidden_tensors_in_8_bits(backend):
+    spec, saved = MLPS["swiglu_mlp.fp8-all"], []
+    inputs = spec.build((48, 32), torch.float16, backend.device, 128)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        spec.fused(**inputs)
+    assert [tensor.element_size() for tensor in saved if tensor.shape == (48, 128)] == [1, 1]
+
+
 @pytest.mark.gpu
 @every_mlp
 def test_peak_memory_is_no_higher_than_eagers(spec, triton_backend):

@@ -49,3 +49,16 @@ def test_a_layer_whose_result_is_unused_gets_no_gradient(create_graph, backend):
 
     for found, expected in zip(gradients(fused), gradients(eager), strict=True):
         assert found is expected is None or accuracy.relative_error(found, expected) < 1e-5
+
+
+def test_in_fp8_one_layers_outlier_spoils_no_weight_gradient(backend):
+    x = torch.randn(256, 48, device=backend.device)
+    weights = [torch.randn(n, 48, device=backend.device, requires_grad=True) for n in (32, 24, 40)]
+    results = project(x, [Layer(weight) for weight in weights], "fp8-all")
+    grads = [torch.randn_like(y) * size for y, size in zip(results, (1.0, 1e-9, 1e6), strict=True)]
+    grads[1][0] *= 1e5
+    grads[2][1] = 0
+    with backend.proves_kernels_ran(3):
+        found = torch.autograd.grad(results, weights, grads)
+    for gradient, grad in zip(found, grads, strict=True):
+        assert accuracy.relative_error(gradient, grad.double().T @ x.double()) < 0.06

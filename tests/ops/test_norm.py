@@ -44,6 +44,17 @@ def test_one_huge_element(name, width, kernels):
     assert_within_tolerance(SPECS[name], inputs, kernels, [torch.rand(6, width, device=kernels.device)])
 
 
+@pytest.mark.parametrize("lengths", [(2, 133), (133, 2)], ids=str)
+def test_few_rows_have_a_backward_plan_that_the_first_call_compiles(lengths, triton_backend):
+    # A width of its own for each order, since plans are cached.
+    spec, width, known = SPECS["layer_norm"], 800 + 16 * (lengths[0] == 2), []
+    for rows in lengths:
+        assert_within_tolerance(spec, spec.build((rows, width), torch.float16, triton_backend.device), triton_backend)
+        known.append({(launch, variant) for launch in triton_backend.launches for variant in launch._compiled})
+    assert sum(launch.kernel.fn.__name__ == "backward" for launch in set(triton_backend.launches)) == 2
+    assert known[0] == known[1]
+
+
 def test_zero_eps_with_a_partly_filled_tile(backend):
     spec = dataclasses.replace(
         SPECS["layer_norm"],

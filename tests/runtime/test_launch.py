@@ -8,13 +8,17 @@ import torch
 import fusewire as fw
 
 
-def test_our_descriptors_are_those_that_triton_would_build(triton_backend):
-    from fusewire.runtime.launch import TensorDescriptor, describe
-
-    matrix = torch.zeros(8, 64)[:, :32]
-    ours, theirs = vars(describe(matrix, 64, [8, 16])), vars(TensorDescriptor.from_tensor(matrix, [8, 16]))
-    assert ours.pop("base") is theirs.pop("base")
-    assert {name: list(value) if isinstance(value, tuple) else value for name, value in theirs.items()} == ours
+@pytest.mark.gpu
+def test_our_descriptors_give_what_tritons_give(triton_backend):
+    weight = torch.randn(272, 208, device="cuda", dtype=torch.float16, requires_grad=True)
+    for rows in (300, 1, 131):
+        x = torch.randn(rows, 208, device="cuda", dtype=torch.float16)
+        fw.linear_gelu(x, weight)
+        launch = triton_backend.launches[-1]
+        with mock.patch.object(launch, "_through_triton", side_effect=AssertionError):
+            direct = fw.linear_gelu(x, weight)
+        with mock.patch.dict(launch._compiled, dict.fromkeys(launch._compiled)):
+            assert torch.equal(fw.linear_gelu(x, weight), direct)
 
 
 @pytest.mark.gpu
@@ -30,6 +34,6 @@ def test_a_launcher_with_other_arguments_falls_back(triton_backend):
     x = torch.randn(8, 88, device="cuda")
     expected = fw.rms_norm(x, 88)
     launch = triton_backend.launches[0]
-    with mock.patch.dict(launch._compiled, dict.fromkeys(launch._compiled, (lambda: None, ()))):
+    with mock.patch.dict(launch._compiled, dict.fromkeys(launch._compiled, (lambda: None, (), None))):
         assert torch.equal(fw.rms_norm(x, 88), expected)
         assert set(launch._compiled.values()) == {None}

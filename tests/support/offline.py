@@ -37,7 +37,7 @@ def compiling_for(name):
     compiled = []
 
     def compile_only(launch, device, programs, tensors, *scalars):
-        compiled.append(launch.kernel.warmup(*tensors, *scalars, *launch.constants, grid=(programs,), **launch.options))
+        compiled.append(launch.kernel.warmup(*launch.arguments(tensors, scalars), grid=(programs,), **launch.options))
 
     driver = mock.Mock()
     driver.get_current_target.return_value = target
@@ -81,6 +81,7 @@ def main(name, cases="all"):
         x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
         fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
         fw.layer_norm(x, 1024, return_stats=True)
+        fw.layer_norm(x[:9], 1024, x[0]).sum().backward()
         normalize(x, x, 1024, None, None, 1e-5, False, feeding=Feeding(False, torch.int8))
         head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
         fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()

@@ -7,17 +7,10 @@ import functools
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from fusewire.primitives.overlap import early_start, follow, overlaps
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch, kernel
-
-
-@triton.jit
-def release_fold(OVERLAP: tl.constexpr):
-    """Let the fold be scheduled while this kernel runs, which hides its launch (Hopper and later)."""
-    if OVERLAP:
-        gdc_launch_dependents()
 
 
 @triton.jit
@@ -43,8 +36,7 @@ def _fold(
 ):
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     totals = tl.zeros((ROWS, BLOCK), tl.float32)
-    if OVERLAP:
-        gdc_wait()
+    follow(OVERLAP)
     for first_row in range(0, count, ROWS):
         row = first_row + tl.arange(0, ROWS)[:, None]
         mask = (row < count) & (column < FIRST + SECOND)[None, :]
@@ -57,15 +49,13 @@ def _fold(
         tl.store(second_ptr + column - FIRST, total.to(second_ptr.dtype.element_ty), mask)
 
 
-def overlaps(gpu: devices.Gpu) -> bool:
-    return gpu.capability >= 90
-
-
 @functools.cache
 def fold_plan(device: int, first: int, second: int) -> tuple[Launch, int]:
     """The launch, which takes the partial sums, both gradients and the row count, and its number of programs."""
     total = first + second
     block = min(triton.next_power_of_2(total), 8 if total <= 2048 else 32)
-    overlap = overlaps(devices.gpu(device))
-    options = {"launch_pdl": True} if overlap else {}
-    return Launch(_fold, first, second, 8192 // block, block, overlap, num_warps=8, **options), -(-total // block)
+    gpu = devices.gpu(device)
+    # Only narrow rows have many programs, and so many partial sums.
+    rows = 1024 if total <= 64 else 256
+    launch = Launch(_fold, first, second, rows, block, overlaps(gpu), num_warps=8, **early_start(gpu))
+    return launch, -(-total // block)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fusewire.primitives.activations import value_and_slope
+from fusewire.primitives.overlap import follow
 from fusewire.runtime.launch import kernel
 
 
@@ -56,6 +57,8 @@ def _multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G: tl.constexpr, P: tl.c
             b = _load(b_ptr, b_desc, k, n, G.k, G.n, G.b_stride, P.k, P.n)
         if P.m == 1:
             total += tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), 0)[None, :]
+        elif G.is_long_fp8:
+            total = tl.dot(a, b, total, max_num_imprecise_acc=P.k)
         else:
             total = tl.dot(a, b, total, input_precision=G.input_precision, out_dtype=total_type)
     return total
@@ -69,6 +72,16 @@ def _slices(block, COUNT: tl.constexpr):
     else:
         left, right = tl.split(tl.permute(tl.reshape(block, (block.shape[0], 2, block.shape[1] // 2)), (0, 2, 1)))
         return _slices(left, COUNT // 2) + _slices(right, COUNT // 2)
+
+
+@triton.jit
+def _prefetch(pointer, first_row, first_column, rows, G: tl.constexpr, P: tl.constexpr):
+    """Start moving a tile into L2, a line of 128 bytes at a time."""
+    per_line: tl.constexpr = 1024 // pointer.dtype.element_ty.primitive_bitwidth
+    row = tl.minimum(tl.arange(0, P.m) + first_row, rows - 1).to(tl.int64)
+    column = tl.minimum(tl.arange(0, P.n // per_line) * per_line + first_column, G.n - 1)
+    address = (pointer + row[:, None] * G.n + column[None, :]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
 
 
 @triton.jit
@@ -91,6 +104,8 @@ def _finish(
     P: tl.constexpr,
 ):
     width: tl.constexpr = P.n // P.slices
+    if P.prefetch:
+        _prefetch(given_ptr, m, first_column, rows, G, P)
     if a_limit_ptr is not None:
         row = tl.arange(0, P.m) + m
         row_scale = tl.load(a_limit_ptr + row, row < rows, other=0.0) * G.unit
@@ -143,6 +158,7 @@ def gemm(
     rows: tl.int32,
     G: tl.constexpr,
     P: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """`value = a @ b`, dequantised by the limits, plus the bias. Then, by activation and `given`:
 
@@ -150,6 +166,7 @@ def gemm(
     - An activation: `out = act(value)`, and `second = act'(value)`.
     - "slope": `out = value · given`, and `partial` takes each tile's column sums of `out`.
     """
+    follow(OVERLAP)
     first, programs = tl.program_id(0), tl.num_programs(0)
     tiles = tl.cdiv(rows, P.m) * ((G.n + P.n - 1) // P.n)
     if P.residents == 0:

@@ -1,8 +1,7 @@
 """Starting the GEMM: its plan, descriptors and grid."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,48 +9,40 @@ from torch import Tensor
 from fusewire.primitives import gemm_plans
 from fusewire.primitives.gemm import gemm
 from fusewire.primitives.gemm_plans import Plan, Problem
+from fusewire.primitives.overlap import early_start, overlaps
 from fusewire.runtime import devices
-from fusewire.runtime.launch import Launch, describe
+from fusewire.runtime.launch import Described, Launch
 
 _MOST_ROWS = 2**31 - 2**10
 
 
-class _Planned:
-    def __init__(self, device: int, problem: Problem, plan: Plan) -> None:
-        self.plan = plan
-        self._device = device
-        self._launch = Launch(gemm, problem, plan, num_warps=plan.warps, num_stages=plan.stages)
-        self._across = -(-problem.n // plan.n)
-        self._most_programs = plan.residents * devices.gpu(device).processors or 2**31 - 1
-        out_block = [plan.m, plan.n // plan.slices]
-        self._blocks = [plan.m, plan.k], [plan.n, plan.k] if problem.b_k_major else [plan.k, plan.n], *[out_block] * 3
+class _Planned(NamedTuple):
+    most_rows: int
+    launch: Launch
+    tile_rows: int
+    tiles_across: int
+    most_programs: int
 
-    def __call__(self, tensors: Sequence[Any], rows: int) -> None:
-        descriptors: list[Any] = [None] * 5
-        if self.plan.descriptors:
-            matrices = (*tensors[:2], *tensors[5:8])
-            descriptors = [
-                None if matrix is None else describe(matrix, _stride(matrix), block)
-                for matrix, block in zip(matrices, self._blocks, strict=True)
-            ]
-        programs = min(-(-rows // self.plan.m) * self._across, self._most_programs)
-        self._launch(self._device, programs, tensors, *descriptors, rows)
+
+def _planned(gpu: devices.Gpu, problem: Problem, most_rows: int, plan: Plan) -> _Planned:
+    described: list[Described | None] = [None] * 5
+    if plan.descriptors:
+        described = [
+            Described(0, problem.a_stride, [plan.m, plan.k]),
+            Described(1, problem.b_stride, [plan.n, plan.k] if problem.b_k_major else [plan.k, plan.n]),
+            *(Described(place, problem.n, [plan.m, plan.n // plan.slices]) for place in (5, 6, 7)),
+        ]
+    options = {"num_warps": plan.warps, "num_stages": plan.stages, **early_start(gpu)}
+    launch = Launch(gemm, problem, plan, overlaps(gpu), described=described, **options)
+    return _Planned(most_rows, launch, plan.m, -(-problem.n // plan.n), plan.residents * gpu.processors or 2**31 - 1)
 
 
 @functools.cache
-def _plans(device: int, short: bool, *fields: Any) -> list[tuple[int, _Planned]]:
-    """A problem's plans, each after the most rows that it serves."""
+def _plans(device: int, short: bool, *fields: Any) -> list[_Planned]:
+    """A problem's plans, from that for the fewest rows on."""
     gpu, problem = devices.gpu(device), Problem(*fields)
     plans = (*(gemm_plans.short_plans(gpu, problem) if short else ()), (_MOST_ROWS, gemm_plans.plan(gpu, problem)))
-    return [(most, _Planned(device, problem, plan)) for most, plan in plans]
-
-
-def _stride(matrix: Tensor) -> int:
-    return matrix.stride(0) if matrix.shape[0] > 1 else matrix.shape[1]
-
-
-def _aligned(matrix: Tensor | None) -> bool:
-    return matrix is None or (matrix.data_ptr() | _stride(matrix) * matrix.element_size()) % 16 == 0
+    return [_planned(gpu, problem, most_rows, plan) for most_rows, plan in plans]
 
 
 def float32_precision(a: Tensor) -> str | None:
@@ -78,34 +69,41 @@ def run_gemm(
     column_sums: bool = False,
     short: bool = False,
 ) -> Tensor | None:
-    """Launch `gemm` on matrices with adjacent columns. Returns the partial column sums, if they are asked for.
+    """Launch `gemm`. Returns the partial column sums, if they are asked for.
 
-    `short` adds the plans for few rows.
+    `a` and `b` have adjacent columns, and the other matrices are contiguous. `short` adds the plans for few rows.
     """
-    device, (rows, n), item = a.get_device(), out.shape, a.element_size()
-    gpu = devices.gpu(device)
+    device, item, out_item = a.get_device(), a.element_size(), out.element_size()
+    (rows, k), (b_rows, b_columns) = a.shape, b.shape
+    n = b_rows if b_k_major else b_columns
+    a_stride, b_stride = a.stride(0) if rows > 1 else k, b.stride(0) if b_rows > 1 else b_columns
+    offsets = a.data_ptr() | b.data_ptr() | out.data_ptr() | (a_stride | b_stride) * item | n * out_item
+    if given is not None:
+        offsets |= given.data_ptr() | n * given.element_size()
     plans = _plans(
         device,
         short,
         n,
-        a.shape[1],
-        _stride(a),
-        _stride(b),
+        k,
+        a_stride,
+        b_stride,
         b_k_major,
         item,
         a.dtype is torch.float8_e4m3fn,
-        out.element_size() == 4,
+        out_item == 4,
         activation,
         given is not None,
         unit,
         limits[1] is not None and limits[1].numel() > 1,
         float32_precision(a),
-        item == 2 and gpu.capability >= 80,
-        _aligned(a) and _aligned(b) and _aligned(out) and _aligned(given),
+        item == 2 and devices.gpu(device).capability >= 80,
+        offsets % 16 == 0,
     )
-    if rows > _MOST_ROWS:
-        raise ValueError(f"input must have at most {_MOST_ROWS} rows, got {rows}")
-    planned = next(planned for most, planned in plans if rows <= most)
-    partial = out.new_empty((-(-rows // planned.plan.m), n), dtype=torch.float32) if column_sums else None
-    planned((a, b, *limits, bias, given, out, second, partial), rows)
-    return partial
+    for most_rows, launch, tile_rows, tiles_across, most_programs in plans:
+        if rows <= most_rows:
+            tiles_down = -(-rows // tile_rows)
+            partial = out.new_empty((tiles_down, n), dtype=torch.float32) if column_sums else None
+            tensors = (a, b, *limits, bias, given, out, second, partial)
+            launch(device, min(tiles_down * tiles_across, most_programs), tensors, rows)
+            return partial
+    raise ValueError(f"input must have at most {_MOST_ROWS} rows, got {rows}")

@@ -1,5 +1,6 @@
 """What a GEMM computes, and the tiles that it is computed in."""
 
+import functools
 from dataclasses import dataclass
 
 from fusewire.runtime.devices import INTERPRETER, Gpu
@@ -30,6 +31,11 @@ class Problem:
     # Whether all rows start on 16 bytes, as descriptors need.
     aligned: bool = False
 
+    @property
+    def is_long_fp8(self) -> bool:
+        """Hopper keeps about 14 bits of a running fp8 sum. A long one is added up outside the tensor cores."""
+        return self.is_fp8 and self.k > 2**14
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -43,6 +49,8 @@ class Plan:
     slices: int = 1
     band: int = 8
     descriptors: bool = False
+    # Ask for the whole of the given tile in L2 before the epilogue reads it slice by slice.
+    prefetch: bool = False
 
 
 def plan(gpu: Gpu, problem: Problem) -> Plan:
@@ -58,13 +66,24 @@ def plan(gpu: Gpu, problem: Problem) -> Plan:
         return Plan(128, 64, depth, 4, 3) if problem.item == 4 else Plan(128, 128, depth // 2, 4, 3, slices=2)
     if problem.input_precision == "tf32x3":
         return Plan(128, 64, depth, 8, 3, descriptors=True)
-    if problem.is_fp8 and problem.n % 256 == 0 and not problem.given:
-        return Plan(128, 256, depth, 8, 4, residents=1, slices=4 if problem.wide_out else 2, descriptors=True)
-    if problem.item == 2 and problem.n % 256 == 0 and problem.k >= 2048:
-        return Plan(128, 256, depth, 8, 4, residents=1, slices=4, descriptors=True)
+    if problem.is_long_fp8:  # Two sums per result leave no registers for a larger tile.
+        return Plan(128, 128, depth, 8, 4, descriptors=True)
+    return _hopper_plan(problem, depth)
+
+
+def _hopper_plan(problem: Problem, depth: int) -> Plan:
+    persistent = functools.partial(Plan, descriptors=True, prefetch=problem.given)
+    fits_wide, band = problem.n % 256 == 0, 16 if problem.n > problem.k else 8
+    # Triton waits for each step of an integer product, so int8 needs a long sum to gain from one large tile.
+    if problem.item == 1 and (problem.k >= 4096 or (problem.is_fp8 and fits_wide)):
+        m, n, band = (128, 256, band) if fits_wide else (256, 128, 4)
+        stages, slices = 3 if problem.given else 4, 4 if problem.wide_out else 2
+        return persistent(m, n, depth, 8, stages, residents=1, slices=slices, band=band)
+    if problem.item == 2 and fits_wide and problem.k >= (1280 if problem.given else 2048):
+        return persistent(128, 256, depth, 8, 4, residents=1, slices=4, band=band)
     # Two programs share a processor, so that one multiplies while the other is in its epilogue.
     slices = (2 if problem.item == 1 and not problem.given else 4) * (2 if problem.wide_out else 1)
-    return Plan(128, 128, depth, 4, 3, residents=2, slices=slices, descriptors=True)
+    return persistent(128, 128, depth, 4, 3, residents=2, slices=slices)
 
 
 def short_plans(gpu: Gpu, problem: Problem) -> tuple[tuple[int, Plan], ...]:

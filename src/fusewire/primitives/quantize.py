@@ -8,6 +8,8 @@ from fusewire.runtime import precisions
 _FP8_CARRY = tl.constexpr(precisions.FP8_CARRY)
 _EXPONENT_BITS = tl.constexpr(precisions.EXPONENT_BITS)
 _LEAST_LIMIT = tl.constexpr(precisions.LEAST_LIMIT)
+# An fp8 value times its limit times this is the number that it stands for.
+FP8_UNIT = tl.constexpr(1 / precisions.FULL_SCALE[precisions.FP8])
 
 
 @triton.jit

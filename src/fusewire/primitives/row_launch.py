@@ -26,6 +26,7 @@ class RowLaunch:
         *constants: object,
         terms: int,
         combine: Callable[[Tensor, int], Tensor] = torch.sum,
+        **options: Any,
     ) -> None:
         self._device = device
         self._tile_rows = tiling.rows
@@ -34,8 +35,12 @@ class RowLaunch:
         self._combine = combine
         resident = devices.gpu(device).processors * tiling.residents
         self._most_walkers = max(1, resident // tiling.segments) if resident else 2**31 - 1
-        self._collect = Launch(kernel, tiling, True, *constants, num_warps=tiling.warps)
-        self._apply = Launch(kernel, tiling, False, *constants, num_warps=tiling.warps)
+        self._collect = Launch(kernel, tiling, True, *constants, num_warps=tiling.warps, **options)
+        self._apply = Launch(kernel, tiling, False, *constants, num_warps=tiling.warps, **options)
+
+    def compile_with(self, other: "RowLaunch") -> None:
+        """Whichever of the two starts first compiles both."""
+        self._apply.alternative, other._apply.alternative = other._apply, self._apply
 
     def __call__(self, tensors: tuple[Any, ...], rows: int, *scalars: float) -> None:
         self._start(min(-(-rows // self._tile_rows), self._most_walkers), tensors, rows, scalars)

@@ -5,62 +5,110 @@ import triton.language as tl
 
 from fusewire.primitives import rows as R
 from fusewire.primitives.activations import value_and_slope
-from fusewire.primitives.fold import release_fold, store_partial
-from fusewire.primitives.quantize import limit_of, magnitude, quantized
+from fusewire.primitives.fold import store_partial
+from fusewire.primitives.overlap import follow, release
+from fusewire.primitives.quantize import FP8_UNIT, limit_of, magnitude, quantized
 from fusewire.runtime.launch import kernel
 
 
 @triton.jit
-def _results(a_ptr, b_ptr, g_ptr, tile, column, T: tl.constexpr, KIND: tl.constexpr, AGAIN: tl.constexpr):
+def _padded_addresses(pointer, tile, column, T: tl.constexpr):
+    padded: tl.constexpr = (T.width + 15) // 16 * 16
+    return pointer + tile[0] * padded + column, tile[2] & (column < padded)
+
+
+@triton.jit
+def _load(pointer, limit_ptr, tile, column, T: tl.constexpr, AGAIN: tl.constexpr):
+    if limit_ptr is None:
+        return R.load(pointer, tile, column, T, AGAIN)
+    else:
+        addresses, mask = _padded_addresses(pointer, tile, column, T)
+        value = tl.load(addresses, mask, other=0.0, eviction_policy="evict_first" if AGAIN else "")
+        return value.to(tl.float32) * (tl.load(limit_ptr + tile[0], tile[2], other=0.0) * FP8_UNIT)
+
+
+@triton.jit
+def _rounded(value, like_ptr):
+    return value.to(like_ptr.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def _results(
+    a_ptr,
+    a_limit_ptr,
+    b_ptr,
+    b_limit_ptr,
+    g_ptr,
+    tile,
+    column,
+    T: tl.constexpr,
+    KIND: tl.constexpr,
+    KEEP: tl.constexpr,
+    AGAIN: tl.constexpr,
+):
     """The first and second results, and the activation, each rounded as if it had been stored."""
-    a = R.load(a_ptr, tile, column, T, AGAIN)
+    a = _load(a_ptr, a_limit_ptr, tile, column, T, AGAIN)
     if KIND == "identity":
         return a, a, a
     elif KIND == "slope":
-        return (a * R.load(g_ptr, tile, column, T, AGAIN)).to(a_ptr.dtype.element_ty).to(tl.float32), a, a
+        return _rounded(a * R.load(g_ptr, tile, column, T, AGAIN), a_ptr), a, a
     else:
         value, slope = value_and_slope(a, KIND)
         activation = value
         if b_ptr is not None:
-            b = R.load(b_ptr, tile, column, T, AGAIN)
+            b = _load(b_ptr, b_limit_ptr, tile, column, T, AGAIN)
             activation *= b
             slope *= b
-        first, second = activation, activation
         if g_ptr is not None:
             g = R.load(g_ptr, tile, column, T, AGAIN)
-            first, second = g * slope, g * value
-        dtype: tl.constexpr = a_ptr.dtype.element_ty
-        return first.to(dtype).to(tl.float32), second.to(dtype).to(tl.float32), activation
+            return _rounded(g * slope, g_ptr), _rounded(g * value, g_ptr), _rounded(activation, g_ptr)
+        elif KEEP:
+            return a, b, _rounded(activation, a_ptr)
+        else:
+            return _rounded(activation, a_ptr), a, a
 
 
 @triton.jit
-def _row_limit(sums_ptr, largest, tile, SLOT: tl.constexpr, T: tl.constexpr, FORMAT: tl.constexpr):
+def _row_limit(
+    limit_ptr, sums_ptr, largest, tile, first_column, SLOT: tl.constexpr, T: tl.constexpr, FORMAT: tl.constexpr
+):
+    """A result's limit, which is stored too."""
     if T.segments == 1:
-        return limit_of(tl.max(largest, 1)[:, None], FORMAT)
+        limit = limit_of(tl.max(largest[SLOT], 1)[:, None], FORMAT)
     else:
-        return tl.load(sums_ptr + tile[0] * 2 + SLOT, tile[2], other=0.0)
+        limit = tl.load(sums_ptr + tile[0] * 3 + SLOT, tile[2], other=0.0)
+    tl.store(limit_ptr + tile[0], limit, R.leading(tile[2], first_column))
+    return limit
 
 
 @triton.jit
 def _store_quantized(pointer, value, limit, tile, column, T: tl.constexpr):
-    padded: tl.constexpr = (T.width + 15) // 16 * 16
-    value = quantized(value, limit, pointer.dtype.element_ty)
-    tl.store(pointer + tile[0] * padded + column, value, tile[2] & (column < padded))
+    addresses, mask = _padded_addresses(pointer, tile, column, T)
+    tl.store(addresses, quantized(value, limit, pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def _from_the_end(turn, tiles):
+    """The last rows come first: a product has just left them in L2, and the next one starts where this pass ends."""
+    return tl.where(turn < tiles, tiles - 1 - turn, turn)
 
 
 @kernel
 def row_pass(
     a_ptr,
+    a_limit_ptr,
     b_ptr,
+    b_limit_ptr,
     g_ptr,
     first_ptr,
     second_ptr,
     activation_ptr,
-    activation_limit_ptr,
     first8_ptr,
     first_limit_ptr,
     second8_ptr,
     second_limit_ptr,
+    activation8_ptr,
+    activation_limit_ptr,
     dbias_ptr,
     partial_ptr,
     sums_ptr,
@@ -70,48 +118,65 @@ def row_pass(
     KIND: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """Without `g`, `first` is act(a) · b. With it, `first` and `second` are the gradients of a and b.
+    """With `g`, `first` and `second` are the gradients of a and b, and `activation` is act(a) · b.
 
-    `dbias` sums `first` down its columns. An output may share an input's memory: a tile has at least one
-    vector per thread, so no element is held by two.
+    Without `g`, `first` is act(a) · b, or if `activation8` takes that, `first` and `second` are a and b themselves.
+    An input with a limit is in fp8. `dbias` sums `first` down its columns. An output may share an input's
+    memory: a tile has at least one vector per thread, so no element is held by two.
     """
+    follow(OVERLAP)
     if dbias_ptr is not None:
-        release_fold(OVERLAP)
+        release(OVERLAP)
+    keep: tl.constexpr = activation8_ptr is not None
     walker, walkers, first_column = R.place(T)
     if T.width % 16 != 0:
         # Subtracting 0 at run time hides which columns are padding: ptxas garbles fp8 conversions of known zeros.
         first_column -= tl.program_id(1) * T.block
     dbias = R.zeros(T.chunks, T.rows, T.block)
-    for index in tl.range(walker, tl.cdiv(rows, T.rows).to(tl.int32), walkers, num_stages=T.stages):
-        tile = R.locate(index, rows, 1, T)
-        R.prefetch(a_ptr, index + walkers, rows, T)
-        R.prefetch(b_ptr, index + walkers, rows, T)
-        R.prefetch(g_ptr, index + walkers, rows, T)
+    tiles = tl.cdiv(rows, T.rows).to(tl.int32)
+    for turn in tl.range(walker, tiles, walkers, num_stages=T.stages):
+        tile = R.locate(_from_the_end(turn, tiles), rows, 1, T)
+        ahead = _from_the_end(turn + walkers, tiles)
+        R.prefetch(a_ptr, ahead, rows, T)
+        R.prefetch(b_ptr, ahead, rows, T)
+        R.prefetch(g_ptr, ahead, rows, T)
         held = ()
-        first_largest = tl.zeros((T.rows, T.block), tl.int32)
-        second_largest = tl.zeros((T.rows, T.block), tl.int32)
+        zero = tl.zeros((T.rows, T.block), tl.int32)
+        largest = zero, zero, zero
         for chunk in tl.static_range(T.chunks):
-            results = _results(a_ptr, b_ptr, g_ptr, tile, R.columns(first_column, chunk, T), T, KIND, False)
-            held = held + (results,)
-            first_largest = tl.maximum(first_largest, magnitude(results[0]))
-            second_largest = tl.maximum(second_largest, magnitude(results[1]))
+            column = R.columns(first_column, chunk, T)
+            found = _results(a_ptr, a_limit_ptr, b_ptr, b_limit_ptr, g_ptr, tile, column, T, KIND, keep, False)
+            held = held + (found,)
+            largest = (
+                tl.maximum(largest[0], magnitude(found[0])),
+                tl.maximum(largest[1], magnitude(found[1])),
+                tl.maximum(largest[2], magnitude(found[2])),
+            )
 
         if COLLECT:
-            slot = sums_ptr + (tile[0] * T.segments + tl.program_id(0) % T.segments) * 2
-            tl.store(slot, limit_of(tl.max(first_largest, 1)[:, None], first8_ptr.dtype.element_ty), tile[2])
-            tl.store(slot + 1, limit_of(tl.max(second_largest, 1)[:, None], first8_ptr.dtype.element_ty), tile[2])
+            slot = sums_ptr + (tile[0] * T.segments + tl.program_id(0) % T.segments) * 3
+            for i in tl.static_range(3):
+                tl.store(slot + i, limit_of(tl.max(largest[i], 1)[:, None], first8_ptr.dtype.element_ty), tile[2])
         else:
             if first8_ptr is not None:
-                first_limit = _row_limit(sums_ptr, first_largest, tile, 0, T, first8_ptr.dtype.element_ty)
-                tl.store(first_limit_ptr + tile[0], first_limit, R.leading(tile[2], first_column))
+                first_limit = _row_limit(
+                    first_limit_ptr, sums_ptr, largest, tile, first_column, 0, T, first8_ptr.dtype.element_ty
+                )
             if second8_ptr is not None:
-                second_limit = _row_limit(sums_ptr, second_largest, tile, 1, T, second8_ptr.dtype.element_ty)
-                tl.store(second_limit_ptr + tile[0], second_limit, R.leading(tile[2], first_column))
+                second_limit = _row_limit(
+                    second_limit_ptr, sums_ptr, largest, tile, first_column, 1, T, first8_ptr.dtype.element_ty
+                )
+            if keep:
+                activation_limit = _row_limit(
+                    activation_limit_ptr, sums_ptr, largest, tile, first_column, 2, T, first8_ptr.dtype.element_ty
+                )
             firsts = ()
             for chunk in tl.static_range(T.chunks):
                 column = R.columns(first_column, chunk, T)
                 if T.reload:
-                    first, second, activation = _results(a_ptr, b_ptr, g_ptr, tile, column, T, KIND, True)
+                    first, second, activation = _results(
+                        a_ptr, a_limit_ptr, b_ptr, b_limit_ptr, g_ptr, tile, column, T, KIND, keep, True
+                    )
                 else:
                     first, second, activation = held[chunk]
                 firsts = firsts + (first,)
@@ -119,16 +184,14 @@ def row_pass(
                     R.store(first_ptr, first, tile, column, T)
                 if second_ptr is not None:
                     R.store(second_ptr, second, tile, column, T)
-                if activation_limit_ptr is not None:
-                    limit = tl.load(activation_limit_ptr + tile[0], tile[2], other=1.0)
-                    activation = activation.to(a_ptr.dtype.element_ty).to(tl.float32)
-                    _store_quantized(activation_ptr, activation, limit, tile, column, T)
-                elif activation_ptr is not None:
+                if activation_ptr is not None:
                     R.store(activation_ptr, activation, tile, column, T)
                 if first8_ptr is not None:
                     _store_quantized(first8_ptr, first, first_limit, tile, column, T)
                 if second8_ptr is not None:
                     _store_quantized(second8_ptr, second, second_limit, tile, column, T)
+                if keep:
+                    _store_quantized(activation8_ptr, activation, activation_limit, tile, column, T)
             if dbias_ptr is not None:
                 dbias = R.add(dbias, firsts)
 

@@ -101,6 +101,8 @@ def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs
         tiling = _narrow(gpu, width, item, 256)
         if 16 <= width <= 32:  # Small tiles: asking for each ahead costs more than it hides.
             return replace(tiling, residents=4)
+        if width > 256 and item == 4 and tiling.chunks == 3:
+            return _pipelined(gpu, tiling, item, inputs, 1, 5)
         per_thread = tiling.rows * tiling.block * tiling.chunks // 256
         return _prefetching(
             gpu, tiling, 3 if width < 5 else 5 if per_thread <= 6 else 4 if per_thread <= 8 else 1 if item == 4 else 2
@@ -118,6 +120,15 @@ def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs
     )
 
 
+def short_column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int) -> Tiling | None:
+    """For no more rows than processors: a program per row, where `column_backward` would give one several."""
+    vector = _VECTOR_BYTES // item
+    if inner_multiple or _is_narrow(width, item) or width > 256 * vector:
+        return None
+    lanes = _power_of_two(width / vector)
+    return replace(_tiling(gpu, width, lanes, vector, lanes), residents=1)
+
+
 def scalar_backward(gpu: Gpu, width: int, item: int, inputs: int) -> Tiling:
     """For a backward whose parameters are a few scalars."""
     if _is_narrow(width, item):
@@ -129,6 +140,8 @@ def scalar_backward(gpu: Gpu, width: int, item: int, inputs: int) -> Tiling:
     if inputs > 2 and width > 8192:
         return _prefetching(gpu, replace(tiling, reload=True), 1)
     if inputs == 2 and tiling.chunks == 4 and threads == 128:
+        if item == 2:
+            return _pipelined(gpu, _tiling(gpu, width, 256, 8, 256), item, inputs, 2, 3)
         return _pipelined(gpu, tiling, item, inputs, 3, 3)
     if inputs > 2 and tiling.chunks > 2:
         return _pipelined(gpu, tiling, item, inputs, max(256 // threads, 1), 3)
@@ -158,5 +171,14 @@ def activation(gpu: Gpu, width: int, item: int, inputs: int, quantizes: bool, su
     if inputs == 3:
         return _prefetching(gpu, _tiling(gpu, width, 512, 8, 512, held), 1 if held > 4096 else 2)
     if held <= 4096:
-        return _prefetching(gpu, _tiling(gpu, width, 512, 8, 512, held), 2)
+        return _prefetching(gpu, _tiling(gpu, width, 256, 8, 256, held), 2)
     return _pipelined(gpu, _tiling(gpu, width, 256, 8, 256, held), item, inputs, 1, 4)
+
+
+def kept_gate(gpu: Gpu, width: int, item: int) -> Tiling:
+    """For `row_pass` with three 8-bit results."""
+    held = padded(width)
+    if not 2048 < held <= _WIDEST_BACKWARD:
+        return activation(gpu, width, item, 3, True, False)
+    tiling = _tiling(gpu, width, 256, 8, 256, held)
+    return tiling if held <= 8192 else _pipelined(gpu, tiling, item, 2, 1, 3)

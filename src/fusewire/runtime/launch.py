@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,8 +24,7 @@ def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit` for a kernel that `Launch` starts.
 
     Its arguments are pointers, then any tensor descriptors, scalars annotated with a Triton dtype, and constants.
-    No scalar
-    specialises, so a new row count never compiles anything.
+    No scalar specialises, so a new row count never compiles anything.
     """
     parameters = inspect.signature(function).parameters.values()
     return triton.jit(function, do_not_specialize=[p.name for p in parameters if isinstance(p.annotation, tl.dtype)])
@@ -50,14 +49,35 @@ class _Bundle:
         return hash(self._source)
 
 
+class Described(NamedTuple):
+    """A descriptor argument, for the aligned matrix with adjacent columns at this place among a launch's tensors."""
+
+    place: int
+    stride: int
+    block: list[int]
+
+
+class _Direct(NamedTuple):
+    run: Callable[..., None]
+    # The launcher's arguments between the stream and the kernel's own.
+    settings: tuple[Any, ...]
+    # From the tensors, the descriptors as `run` takes them.
+    describe: Callable[[Sequence[Any]], list[Any]]
+
+
 class Launch:
     """A kernel with its constants and compiler options fixed, started without Triton's argument binding."""
 
-    def __init__(self, kernel: Any, *constants: object, **options: object) -> None:
+    def __init__(
+        self, kernel: Any, *constants: object, described: Sequence[Described | None] = (), **options: Any
+    ) -> None:
         self.kernel = kernel
         self.constants = tuple(_Bundle(c) if dataclasses.is_dataclass(c) else c for c in constants)
         self.options = options
-        self._compiled: dict[tuple[object, ...], tuple[Any, tuple[Any, ...]] | None] = {}
+        # Another plan for the same arguments. It is compiled with this one, so that no later call has to wait.
+        self.alternative: Launch | None = None
+        self._described = described
+        self._compiled: dict[tuple[object, ...], _Direct | None] = {}
 
     def __call__(self, device: int, programs: int, tensors: Sequence[torch.Tensor | None], *scalars: object) -> None:
         """Start `programs` programs on the current stream of GPU `device`."""
@@ -77,39 +97,69 @@ class Launch:
 
         direct = self._compiled.get(key)
         if direct is not None:
-            run, settings = direct
+            run, settings, describe = direct
             try:
+                if self._described:
+                    pointers += describe(tensors)
                 run(programs, 1, 1, _current_stream(device), *settings, *pointers, *scalars, *self.constants)
                 return
             except TypeError:  # This Triton's launcher takes other arguments, and has launched nothing.
                 self._compiled[key] = None
         compiled = self._through_triton(programs, tensors, scalars)
         if key not in self._compiled:
-            self._compiled[key] = _launcher_of(compiled)
+            self._compiled[key] = self._direct(compiled, tensors)
+            if self.alternative is not None:
+                self.alternative(device, 0, tensors, *scalars)
+
+    def arguments(self, tensors: Sequence[Any], scalars: Sequence[object]) -> tuple[object, ...]:
+        """The kernel's arguments, as Triton takes them."""
+        return *tensors, *self._descriptors(tensors), *scalars, *self.constants
 
     def _through_triton(self, programs: int, tensors: Sequence[object], scalars: Sequence[object]) -> Any:
-        return self.kernel[(programs,)](*tensors, *scalars, *self.constants, **self.options)
+        return self.kernel[(programs,)](*self.arguments(tensors, scalars), **self.options)
+
+    def _descriptors(self, tensors: Sequence[Any]) -> list[Any]:
+        return [
+            None
+            if d is None or (matrix := tensors[d.place]) is None
+            else TensorDescriptor(matrix, list(matrix.shape), [d.stride, 1], d.block)
+            for d in self._described
+        ]
+
+    def _direct(self, compiled: Any, tensors: Sequence[Any]) -> _Direct | None:
+        try:
+            run, function, rest = compiled.run, compiled.function, (compiled.packed_metadata, None, None, None)
+            if not _KNOWN_LAUNCHER or run.global_scratch_size or run.profile_scratch_size:
+                return _Direct(run, (function, *rest), self._descriptors)
+            # The launcher's Python wrappers only allocate scratch memory and encode descriptors.
+            settings = (function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+            formats = compiled.metadata.tensordesc_meta
+            if not formats:
+                return _Direct(run.launch, settings, self._descriptors)
+            given = [d if d is not None and tensors[d.place] is not None else None for d in self._described]
+            return _Direct(inspect.getclosurevars(run.launch).nonlocals["launcher"], settings, _encoder(given, formats))
+        except (AttributeError, KeyError):
+            return None
 
 
-def _launcher_of(compiled: Any) -> tuple[Any, tuple[Any, ...]] | None:
-    """A compiled kernel's launcher, and its arguments between the stream and the kernel's own."""
-    try:
-        run, function, rest = compiled.run, compiled.function, (compiled.packed_metadata, None, None, None)
-        if _KNOWN_LAUNCHER and not run.global_scratch_size and not run.profile_scratch_size:
-            # The launcher's Python wrapper only allocates scratch memory.
-            return run.launch, (function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
-        return run, (function, *rest)
-    except AttributeError:
-        return None
+def _encoder(described: Sequence[Described | None], formats: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
+    """Each descriptor becomes the copy engine's map, the shape and the strides."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST as host_types
 
+    fill = triton.runtime.driver.active.utils.fill_tma_descriptor
+    layouts = ((f["swizzle"], f["elem_size"], host_types[f["elem_type"]], f["block_size"]) for f in formats)
+    steps = [None if d is None else (d.place, (d.stride, 1), next(layouts)) for d in described]
 
-def describe(matrix: torch.Tensor, stride: int, block: list[int]) -> TensorDescriptor:
-    """A descriptor of an aligned matrix with adjacent columns."""
-    if not _KNOWN_LAUNCHER:
-        return TensorDescriptor(matrix, list(matrix.shape), [stride, 1], block)
-    # Its constructor's checks would cost more than the launch.
-    descriptor = object.__new__(TensorDescriptor)
-    vars(descriptor).update(
-        base=matrix, shape=list(matrix.shape), strides=[stride, 1], block_shape=block, padding="zero"
-    )
-    return descriptor
+    def encode(tensors: Sequence[Any]) -> list[Any]:
+        arguments: list[Any] = []
+        for step in steps:
+            if step is None:
+                arguments.append(None)
+            else:
+                place, strides, layout = step
+                matrix = tensors[place]
+                shape = matrix.shape
+                arguments += (fill(matrix.data_ptr(), *layout, shape, strides, 0), *shape, *strides)
+        return arguments
+
+    return encode

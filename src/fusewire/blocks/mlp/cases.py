@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.blocks.mlp import gelu_mlp, swiglu_mlp
-from fusewire.ops.linear.cases import ERROR_BOUNDS, bias_input, emulated_linear, weight_input
+from fusewire.ops.linear.cases import ERROR_BOUNDS, bias_input, emulated_linear, rounded, weight_input
 from fusewire.ops.spec import Input, Shape, Spec
 
 
@@ -34,17 +34,33 @@ def eager_gelu_mlp(
     return linear(F.gelu(linear(input, w1, b1)), w2, b2)
 
 
-def eager_swiglu_mlp(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, linear: Any = F.linear) -> Tensor:
-    gate, up = linear(input, w_gate), linear(input, w_up)
-    # An emulation rounds the gated product once, as the 8-bit block does.
-    is_emulation = getattr(linear, "func", None) is emulated_linear
-    return linear((F.silu(gate.float()) * up).to(up.dtype) if is_emulation else F.silu(gate) * up, w_down)
+def eager_swiglu_mlp(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    return F.linear(F.silu(F.linear(input, w_gate)) * F.linear(input, w_up), w_down)
+
+
+def _emulated_gelu(*, precision: str, **inputs: Any) -> Tensor:
+    return eager_gelu_mlp(**inputs, linear=functools.partial(emulated_linear, precision=precision))
+
+
+def _emulated_swiglu(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, precision: str) -> Tensor:
+    halves = [emulated_linear(input, weight, precision=precision) for weight in (w_gate, w_up)]
+
+    def finish(gate: Tensor, up: Tensor) -> Tensor:
+        # The gated product is rounded once, as in the 8-bit block.
+        return emulated_linear((F.silu(gate.float()) * up).to(halves[0].dtype), w_down, precision=precision)
+
+    if precision != "fp8-all":
+        return finish(*halves)
+    # The gradients are those at the halves as they are kept.
+    kept = finish(*(rounded(half.detach(), "fp8", True) + (half - half.detach()) for half in halves))
+    return finish(*halves).detach() + (kept - kept.detach())
 
 
 def _specs(
     name: str,
     fused: Callable[..., Tensor],
     eager: Callable[..., Tensor],
+    emulation: Callable[..., Tensor],
     inputs: Any,
     shapes: tuple[Shape, ...],
     layers: int,
@@ -58,13 +74,15 @@ def _specs(
             inputs,
             shapes,
             products=layers,
-            emulation=functools.partial(eager, linear=functools.partial(emulated_linear, precision=precision)),
+            emulation=functools.partial(emulation, precision=precision),
             # The layers' errors are independent, and add as squares.
             error_bound=bound * layers**0.5,
         )
 
 
+_GELU_SHAPES = (16384, 768, 3072), (16384, 2048, 8192)
+_SWIGLU_SHAPES = (16384, 2048, 8192), (16384, 4096, 14336)
 SPECS = [
-    *_specs("gelu_mlp", _fused_gelu, eager_gelu_mlp, _gelu_inputs, ((16384, 768, 3072), (16384, 2048, 8192)), 2),
-    *_specs("swiglu_mlp", swiglu_mlp, eager_swiglu_mlp, _swiglu_inputs, ((16384, 2048, 8192), (16384, 4096, 14336)), 3),
+    *_specs("gelu_mlp", _fused_gelu, eager_gelu_mlp, _emulated_gelu, _gelu_inputs, _GELU_SHAPES, 2),
+    *_specs("swiglu_mlp", swiglu_mlp, eager_swiglu_mlp, _emulated_swiglu, _swiglu_inputs, _SWIGLU_SHAPES, 3),
 ]

@@ -3,7 +3,7 @@
 `a` and `b` are the activation's inputs: the results of the first layer and, in a gated MLP, of the second.
 Backward recomputes the activation from them, in the pass that reads them anyway. The ungated MLP keeps it where
 that is faster: in 8 bits for "fp8-all", and in 16 bits, where there is no such pass. There `a` holds the
-activation's slope and `b` its value.
+activation's slope and `b` its value. In "fp8-all" the gated MLP keeps `a` and `b` in fp8.
 
 Float32 weights under autocast are cast where they are used, so no copy of them is kept for backward.
 """
@@ -17,8 +17,10 @@ from fusewire.ops.linear import layer
 from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.operator import Tensors
-from fusewire.runtime.precisions import FORMATS
+from fusewire.runtime.precisions import FORMATS, FP8
 from fusewire.runtime.tensors import as_rows, in_dtype, with_leading
+
+_NOT_KEPT: Tensors = (None, None)
 
 
 def forward(
@@ -33,13 +35,16 @@ def forward(
     precision: str | None,
     needs: Sequence[bool],
 ) -> Tensors:
-    """The result, then for backward: a, b, the 8-bit input and activation with their limits, three weights' limits."""
+    """The result, then for backward: a, b, the 8-bit input and its limits, two more, and three weights' limits.
+
+    The two are for "fp8-all": the 8-bit activation and its limits, or in a gated MLP the limits of `a` and `b`.
+    """
     format, dtype = FORMATS[precision], input.dtype
     training, all_fp8 = any(needs), precision == "fp8-all"
     a: Tensor | None
     hidden: Any
     b = limit_a = limit_b = None
-    x8: Any = (None, None)
+    x8 = kept = _NOT_KEPT
     with disabled(input):
         if format is None and w_b is None:
             value, a = kit.linear_activation(
@@ -54,20 +59,26 @@ def forward(
             if all_fp8 and (needs[1] or needs[3]):
                 x8 = x.quantized.for_saving()
             del x
-            hidden = kit.activate(kind, a, b, format)
+            if all_fp8 and training and b is not None:
+                a8, b8, hidden8 = kit.gate_and_keep(kind, a, b)
+                (a, b), kept = zip(a8.for_saving(), b8.for_saving(), strict=True)
+                hidden = Operand(None, hidden8)
+            else:
+                hidden = kit.activate(kind, a, b, format)
+                kept = hidden.quantized.for_saving() if all_fp8 and needs[4] else kept
         if not training:
             a = b = None
         y, limit_out = layer.output(kit, hidden, w_out, bias_out, dtype)
-    hidden8: Any = hidden.quantized.for_saving() if all_fp8 and needs[4] else (None, None)
-    if w_b is not None:
-        hidden8 = None, hidden8[1]
-    return with_leading(y, input), a, b, *x8, *hidden8, limit_a, limit_b, limit_out
+    return with_leading(y, input), a, b, *x8, *kept, limit_a, limit_b, limit_out
 
 
 def backward(
     kit: Toolkit, dy: Tensor, saved: list[Any], kind: str, precision: str | None, needs: Sequence[bool], last_use: bool
 ) -> Tensors:
     """The gradients of `forward`'s tensors. Each large tensor is dropped after its last use: that sets the peak."""
+    if precision == "fp8-all" and saved[3] is not None:
+        with disabled(dy):
+            return _kept_gate_backward(kit, dy, saved, kind, needs, last_use)
     input, w_a, bias_a, w_b, w_out, bias_out, a, b, x8, x_limits, hidden8, hidden_limits, *limits = saved
     if last_use:
         saved.clear()
@@ -97,9 +108,7 @@ def backward(
             b = None if has_slope else b
         if not need_hidden:
             if recompute:
-                dw_out = layer.weight_gradient(
-                    kit, grad, kit.activate(kind, a, b, format if all_fp8 else None), w_out, dtype
-                )
+                dw_out = layer.weight_gradient(kit, grad, kit.activate(kind, a, b, None), w_out, dtype)
             return None, None, None, None, dw_out, dbias_out
 
         bias = bias_a if need_bias_a else None
@@ -108,7 +117,7 @@ def backward(
             da, db, value = Operand(wide, None), Operand(None, None), None
         else:
             dhidden = layer.input_gradient(kit, grad, w_out, limits[2], dtype)
-            grad = grad if all_fp8 and recompute else Operand(grad.wide, None)
+            grad = Operand(grad.wide, None)
             da, db, dbias_a, value = kit.activate_backward(
                 kind,
                 dhidden,
@@ -118,16 +127,13 @@ def backward(
                 wide=format is None or (need_weights and not all_fp8),
                 bias=bias,
                 activation=recompute,
-                activation_limits=hidden_limits if recompute else None,
                 overwrite_grad=True,
                 overwrite_inputs=last_use,
             )
             del dhidden
         del a, b
         if recompute:
-            hidden = Operand(None, Quantized(value, hidden_limits)) if all_fp8 else Operand(value, None)  # type: ignore[arg-type]
-            dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype)
-            del hidden
+            dw_out = layer.weight_gradient(kit, grad, Operand(value, None), w_out, dtype)
         del value, grad
 
         if need_x:
@@ -140,3 +146,35 @@ def backward(
             dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if need_a else None
             dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if need_b else None
     return dx, dw_a, dbias_a, dw_b, dw_out, dbias_out
+
+
+def _kept_gate_backward(
+    kit: Toolkit, dy: Tensor, saved: list[Any], kind: str, needs: Sequence[bool], last_use: bool
+) -> Tensors:
+    """`backward` for a gated MLP in "fp8-all", which has no biases."""
+    _, w_a, _, w_b, w_out, _, a, b, x8, x_limits, a_limits, b_limits, *limits = saved
+    if last_use:
+        saved.clear()
+    need_x, need_a, _, need_b, need_out, _ = needs
+    a, b, dtype = Quantized.restored(a, a_limits, FP8), Quantized.restored(b, b_limits, FP8), dy.dtype
+    dx = dw_out = None
+    grad = kit.activate("identity", as_rows(dy), None, FP8)
+    if not (need_x or need_a or need_b):
+        a, b = (kit.dequantize(kept, w_out.shape[1], dtype) for kept in (a, b))
+        hidden = kit.activate(kind, a, b, FP8)
+        return None, None, None, None, layer.weight_gradient(kit, grad, hidden, w_out, dtype), None
+
+    dhidden = layer.input_gradient(kit, grad, w_out, limits[2], dtype)
+    da, db, hidden = (Operand(None, found) for found in kit.kept_gate_backward(kind, dhidden, a, b, need_out))
+    del dhidden, a, b
+    if need_out:
+        dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype)
+    del hidden, grad
+    if need_x:
+        dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)
+        dx = with_leading(layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx), dy)
+    dws = []
+    if need_a or need_b:
+        x = Operand(None, Quantized.restored(x8, x_limits, FP8))
+        dws = layer.fp8_weight_gradients(kit, [da] * need_a + [db] * need_b, x, [w_a] * need_a + [w_b] * need_b)
+    return dx, dws[0] if need_a else None, None, dws[-1] if need_b else None, dw_out, None

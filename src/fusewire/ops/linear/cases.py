@@ -15,17 +15,41 @@ from fusewire.ops.spec import Input, Shape, Spec
 ERROR_BOUNDS = {"int8": 0.03, "fp8": 0.06, "fp8-all": 0.06}
 
 
-def _rounded(matrix: Tensor, precision: str, by_row: bool) -> Tensor:
+def _in_fp8(matrix: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
+    """The fp8 values, and the step that they count in."""
+    values = matrix.float()
+    largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().amax()
+    step = torch.exp2(torch.log2(largest.clamp_min(1e-30).double() / 448).ceil()).float()
+    return (values / step).to(torch.float8_e4m3fn), step
+
+
+def rounded(matrix: Tensor, precision: str, by_row: bool) -> Tensor:
     """The values that a matrix stands for once it is quantised, worked out apart from the toolkits."""
     if not matrix.numel():
         return matrix.float()
+    if precision != "int8":
+        values, step = _in_fp8(matrix, by_row)
+        return values.float() * step
     values = matrix.float()
     largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().amax()
-    if precision == "int8":
-        factor = torch.full_like(largest, 127) / largest.clamp_min(1e-30)
-        return (values * factor).round() / factor
-    step = torch.exp2(torch.log2(largest.clamp_min(1e-30).double() / 448).ceil()).float()
-    return (values / step).to(torch.float8_e4m3fn).float() * step
+    factor = torch.full_like(largest, 127) / largest.clamp_min(1e-30)
+    return (values * factor).round() / factor
+
+
+def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
+    """`x @ weight.T` of the quantised values.
+
+    fp8 tensor cores cut their sums short, which can tip a later rounding. Where there are some, cuBLAS uses them too.
+    """
+    has_cores = x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device) >= (8, 9)
+    if precision == "int8" or not has_cores or not x.numel() or not weight.numel():
+        return rounded(x, precision, True) @ rounded(weight, precision, False).T
+    outputs, inputs = weight.shape
+    a, a_step = _in_fp8(F.pad(x.reshape(-1, inputs), (0, -inputs % 16)).contiguous(), True)
+    b, b_step = _in_fp8(F.pad(weight, (0, -inputs % 16, 0, -outputs % 16)).contiguous(), False)
+    one = a_step.new_ones(())
+    sums = torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32)
+    return (sums[:, :outputs] * a_step * b_step).reshape(*x.shape[:-1], outputs)
 
 
 class _Emulated(torch.autograd.Function):
@@ -33,17 +57,17 @@ class _Emulated(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, precision: str) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.precision = precision
-        y = _rounded(x, precision, True) @ _rounded(weight, precision, False).T
+        y = _product(x, weight, precision)
         return (y if bias is None else y + bias).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors
-        dx = _rounded(dy, ctx.precision, True) @ _rounded(weight, ctx.precision, False)
+        dx = _product(dy, weight.T, ctx.precision)
         dy, x = (t.reshape(math.prod(t.shape[:-1]), t.shape[-1]).float() for t in (dy, x))
         dbias = dy.sum(0) if ctx.needs_input_grad[2] else None
         if ctx.precision == "fp8-all":
-            dy, x = _rounded(dy, "fp8", True), _rounded(x, "fp8", True)
+            dy, x = rounded(dy, "fp8", True), rounded(x, "fp8", True)
         return dx, dy.T @ x, dbias, None
 
 

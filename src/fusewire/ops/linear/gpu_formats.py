@@ -1,35 +1,48 @@
 """The toolkit's changes of format and layout, on Triton."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Quantized
-from fusewire.primitives.recast import largest, multiply_pairs, recast
+from fusewire.primitives.overlap import early_start, overlaps
+from fusewire.primitives.recast import TOP_STRIDE, largest, multiply_pairs, recast
+from fusewire.runtime import devices
 from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 from fusewire.runtime.precisions import FULL_SCALE
 from fusewire.runtime.tensors import padded
 
 _LARGEST_PROGRAMS, _LARGEST_BLOCK = 4 if INTERPRETING else 512, 8192
-_PAIRS = Launch(multiply_pairs, 16384, num_warps=16)
+
+
+def _launch(device: int, kernel: Any, warps: int, *constants: object) -> Launch:
+    gpu = devices.gpu(device)
+    return Launch(kernel, *constants, overlaps(gpu), num_warps=warps, **early_start(gpu))
 
 
 @functools.cache
 def _recast_plan(
-    width: int, stride: int, out_width: int, mode: str, detail: float, transpose: bool
+    device: int, width: int, stride: int, out_width: int, mode: str, detail: float, layers: int, transpose: bool
 ) -> tuple[Launch, int, int]:
     narrow = min(triton.next_power_of_2(out_width), 256)
     rows, block = (128, 128 if mode == "balance" else 64) if transpose else (4096 // narrow, narrow)
-    launch = Launch(recast, width, stride, out_width, mode, detail, transpose, rows, block, num_warps=4)
+    launch = _launch(device, recast, 4, width, stride, out_width, mode, detail, layers, transpose, rows, block)
     return launch, rows, -(-out_width // block)
 
 
 @functools.cache
-def _largest_plan(count: int) -> Launch:
-    return Launch(largest, count, _LARGEST_BLOCK, num_warps=8)
+def _largest_plan(device: int, count: int) -> Launch:
+    return _launch(device, largest, 8, count, _LARGEST_BLOCK)
+
+
+@functools.cache
+def _pairs_plan(device: int) -> Launch:
+    return _launch(device, multiply_pairs, 16, 16384)
 
 
 def _recast(
@@ -41,13 +54,13 @@ def _recast(
     detail: float = 0,
     factor: Tensor | None = None,
     top: Tensor | None = None,
+    layers: int = 0,
 ) -> Tensor:
-    if out.numel():
-        rows, stride = source.shape
-        launch, tile_rows, across = _recast_plan(
-            width, stride, out.shape[0 if transpose else 1], mode, detail, transpose
-        )
-        launch(source.get_device(), -(-rows // tile_rows) * across, (source, factor, top, out), rows, out.shape[1])
+    device, (rows, stride), (out_rows, out_stride) = source.get_device(), source.shape, out.shape
+    if out_rows and out_stride:
+        out_width = out_rows if transpose else out_stride
+        launch, tile_rows, across = _recast_plan(device, width, stride, out_width, mode, detail, layers, transpose)
+        launch(device, -(-rows // tile_rows) * across, (source, factor, top, out), rows, out_stride)
     return out
 
 
@@ -72,7 +85,8 @@ def quantize_tensor(matrix: Tensor, format: torch.dtype, limit: Tensor | None = 
     maxima = limit
     if maxima is None:
         maxima = matrix.new_empty(_LARGEST_PROGRAMS, dtype=torch.float32)
-        _largest_plan(source.numel())(source.get_device(), _LARGEST_PROGRAMS, (source, maxima))
+        device = source.get_device()
+        _largest_plan(device, source.numel())(device, _LARGEST_PROGRAMS, (source, maxima))
     limit = maxima.new_empty(1)
     return Quantized(
         _recast(source, source.shape[1], values, transpose, "quantize", maxima.shape[0], maxima, limit), limit
@@ -90,14 +104,16 @@ def scaled(matrix: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return _recast(matrix, matrix.shape[1], torch.empty_like(matrix, dtype=dtype), False, "scale", 0, factor)
 
 
-def pair_limits(a: Tensor, b: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The products of two rows' limits, the largest of them, and `unit` as a tensor."""
-    pairs, top, constant = torch.empty_like(a), a.new_empty(()), a.new_empty(())
-    _PAIRS(a.get_device(), 1, (a, b, pairs, top, constant), a.shape[0], unit)
-    return pairs, top, constant
+def pair_limits(x: Tensor, gradients: Sequence[Tensor], unit: float) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The products of the input's limits with each of up to three gradients'. Then the largest of each, and `unit`."""
+    device, rows, layers = x.get_device(), x.shape[0], len(gradients)
+    pairs, tops = x.new_empty((layers, rows)), x.new_empty((layers + 1, TOP_STRIDE.value))
+    _pairs_plan(device)(device, layers, (x, *gradients, *[None] * (3 - layers), pairs, tops), rows, unit)
+    return pairs, tops[:, 0].unbind()
 
 
-def balanced_transpose(values: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
-    """One operand of `outer_product`."""
+def balanced_transpose(values: Tensor, pairs: Tensor, first_top: Tensor, layer: int) -> Tensor:
+    """An operand of `outer_products`: a layer's gradient, or with -1 the input."""
     rows, width = values.shape
-    return _recast(values, width, values.new_empty((width, padded(rows))), True, "balance", int(upper), pairs, top)
+    out = values.new_empty((width, padded(rows)))
+    return _recast(values, width, out, True, "balance", layer, pairs, first_top, pairs.shape[0])

@@ -5,38 +5,71 @@ import functools
 import torch
 from torch import Tensor
 
-from fusewire.ops.linear import passes
-from fusewire.ops.linear.toolkit import Gradients
+from fusewire.ops.linear import passes, reference_toolkit
+from fusewire.ops.linear.toolkit import Gradients, Quantized
 from fusewire.primitives import row_plans
-from fusewire.primitives.fold import overlaps
+from fusewire.primitives.overlap import early_start, overlaps
 from fusewire.primitives.row_launch import RowLaunch
 from fusewire.primitives.row_pass import row_pass
+from fusewire.primitives.tiling import Tiling
 from fusewire.runtime import devices
+from fusewire.runtime.precisions import FP8
+
+_ABSENT = (None, None)
+
+
+def _row_launch(device: int, tiling: Tiling, kind: str, quantizes: bool) -> RowLaunch:
+    gpu = devices.gpu(device)
+    return RowLaunch(
+        row_pass, device, tiling, kind, overlaps(gpu), terms=3 * quantizes, combine=torch.amax, **early_start(gpu)
+    )
 
 
 @functools.cache
 def _plan(device: int, width: int, item: int, kind: str, inputs: int, quantizes: bool, sums: bool) -> RowLaunch:
-    gpu = devices.gpu(device)
-    tiling = row_plans.activation(gpu, width, item, inputs, quantizes, sums)
-    return RowLaunch(row_pass, device, tiling, kind, overlaps(gpu), terms=2 * quantizes, combine=torch.amax)
+    tiling = row_plans.activation(devices.gpu(device), width, item, inputs, quantizes, sums)
+    return _row_launch(device, tiling, kind, quantizes)
 
 
-def _run(
-    kind: str,
-    a: Tensor,
-    b: Tensor | None,
-    g: Tensor | None,
-    outputs: Gradients,
-    activation_limits: Tensor | None = None,
-) -> None:
+@functools.cache
+def _kept_plan(device: int, width: int, item: int, kind: str) -> RowLaunch:
+    return _row_launch(device, row_plans.kept_gate(devices.gpu(device), width, item), kind, True)
+
+
+def _run(kind: str, a: Tensor, b: Tensor | None, g: Tensor | None, outputs: Gradients) -> None:
     first, second, dbias, activation = outputs
-    first8, second8 = first.quantized or (None, None), second.quantized or (None, None)
     device, (rows, width) = a.get_device(), a.shape
     inputs = 1 + (b is not None) + (g is not None)
     launch = _plan(device, width, a.element_size(), kind, inputs, first.quantized is not None, dbias is not None)
-    tensors = (a, b, g, first.wide, second.wide, activation, activation_limits, *first8, *second8, dbias)
+    quantized = (*(first.quantized or _ABSENT), *(second.quantized or _ABSENT), *_ABSENT)
+    tensors = (a, None, b, None, g, first.wide, second.wide, activation, *quantized, dbias)
     launch.with_gradients(tensors, dbias, None, width, width, rows)
 
 
 activate = functools.partial(passes.activate, _run)
-activate_backward = functools.partial(passes.activate_backward, _run, quantizes_activation=True)
+activate_backward = functools.partial(passes.activate_backward, _run)
+
+
+def gate_and_keep(kind: str, a: Tensor, b: Tensor) -> tuple[Quantized, Quantized, Quantized]:
+    if not a.numel():
+        return reference_toolkit.gate_and_keep(kind, a, b)
+    rows, width = a.shape
+    a8, b8, value = (Quantized.empty(a, rows, width, FP8) for _ in range(3))
+    inputs = (a.contiguous(), None, b.contiguous(), None, None)
+    launch = _kept_plan(a.get_device(), width, a.element_size(), kind)
+    launch((*inputs, None, None, None, *a8, *b8, *value, None, None), rows)
+    return a8, b8, value
+
+
+def kept_gate_backward(
+    kind: str, grad: Tensor, a: Quantized, b: Quantized, activation: bool
+) -> tuple[Quantized, Quantized, Quantized | None]:
+    if not grad.numel():
+        return reference_toolkit.kept_gate_backward(kind, grad, a, b, activation)
+    rows, width = grad.shape
+    da, db = (Quantized.empty(grad, rows, width, FP8) for _ in range(2))
+    value = Quantized.empty(grad, rows, width, FP8) if activation else None
+    inputs = (tensor.contiguous() for tensor in (*a, *b, grad))
+    launch = _kept_plan(grad.get_device(), width, grad.element_size(), kind)
+    launch((*inputs, None, None, None, *da, *db, *(value or _ABSENT), None, None), rows)
+    return da, db, value

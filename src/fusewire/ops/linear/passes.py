@@ -1,15 +1,12 @@
 """The toolkit's passes along rows, over a back end's one kernel: which results to allocate, and which to overwrite."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Gradients, Operand, Quantized
-from fusewire.runtime.precisions import FP8
-from fusewire.runtime.tensors import dense, empty_like, gradient_for, padded, zero_all
+from fusewire.runtime.tensors import dense, empty_like, gradient_for, zero_all
 
 # Takes the kind, the activation's two inputs, the incoming gradient if there is one, and the results to fill.
 Run = Callable[[str, Tensor, Tensor | None, Tensor | None, Gradients], None]
@@ -18,10 +15,7 @@ _NOTHING = Operand(None, None)
 
 
 def _quantized_like(matrix: Tensor, format: torch.dtype | None) -> Quantized | None:
-    if format is None:
-        return None
-    rows, width = matrix.shape
-    return Quantized(matrix.new_empty((rows, padded(width)), dtype=format), matrix.new_empty(rows, dtype=torch.float32))
+    return None if format is None else Quantized.empty(matrix, matrix.shape[0], matrix.shape[1], format)
 
 
 def _fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None, outputs: Gradients) -> None:
@@ -48,12 +42,9 @@ def activate_backward(
     wide: bool,
     bias: Tensor | None = None,
     activation: bool = False,
-    activation_limits: Tensor | None = None,
     overwrite_grad: bool = False,
     overwrite_inputs: bool = False,
-    quantizes_activation: bool = False,
 ) -> Gradients:
-    """A `run` that `quantizes_activation` takes `activation_limits` too, and needs no second pass for it."""
     grad, dbias = grad.contiguous(), gradient_for(bias, True)
     first8 = _quantized_like(grad, format)
     if a is None:
@@ -62,7 +53,6 @@ def activate_backward(
         return Gradients(Operand(grad if wide else None, first8), _NOTHING, dbias, None)
 
     a, b = a.contiguous(), dense(b)
-    fuses = quantizes_activation and activation and activation_limits is not None
 
     def output(wanted: bool, spare: Tensor, overwrite: bool) -> Tensor | None:
         return None if not wanted else spare if overwrite else empty_like(spare)
@@ -71,14 +61,7 @@ def activate_backward(
         Operand(output(wide, grad, overwrite_grad), first8),
         _NOTHING if b is None else Operand(output(wide, b, overwrite_inputs), _quantized_like(b, format)),
         dbias,
-        output(activation, a, overwrite_inputs) if not fuses else a.new_empty((len(a), padded(a.shape[1])), dtype=FP8),
+        output(activation, a, overwrite_inputs),
     )
-    if fuses:
-        _fill(functools.partial(run, activation_limits=activation_limits), kind, a, b, grad, results)  # type: ignore[call-arg]
-        return results
     _fill(run, kind, a, b, grad, results)
-    if results.activation is None or activation_limits is None:
-        return results
-    # The same values give the same limits.
-    quantized: Any = activate(run, "identity", results.activation, None, FP8).quantized
-    return results._replace(activation=quantized.values)
+    return results

@@ -1,9 +1,12 @@
 """What a back end provides for linear layers. The layers and the MLPs are written once, over this."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from fusewire.runtime.tensors import padded
 
 
 class Quantized(NamedTuple):
@@ -11,6 +14,11 @@ class Quantized(NamedTuple):
 
     values: Tensor
     limits: Tensor
+
+    @staticmethod
+    def empty(like: Tensor, rows: int, width: int, format: torch.dtype) -> "Quantized":
+        """Unfilled rows on `like`'s device, with a limit each."""
+        return Quantized(like.new_empty((rows, padded(width)), dtype=format), like.new_empty(rows, dtype=torch.float32))
 
     def for_saving(self) -> tuple[Tensor, Tensor]:
         """As new tensors, the values as int8: torch's tracing tools have few kernels for fp8."""
@@ -37,6 +45,14 @@ class Gradients(NamedTuple):
     activation: Tensor | None
 
 
+class Outer(NamedTuple):
+    """A weight gradient to be formed in fp8: the layer's incoming gradient, and the result's dtype and layout."""
+
+    gradient: Quantized
+    dtype: torch.dtype
+    is_transposed: bool
+
+
 class Toolkit(Protocol):
     """All tensors are matrices, and a `format` is an 8-bit dtype.
 
@@ -57,15 +73,21 @@ class Toolkit(Protocol):
         wide: bool,
         bias: Tensor | None = None,
         activation: bool = False,
-        activation_limits: Tensor | None = None,
         overwrite_grad: bool = False,
         overwrite_inputs: bool = False,
     ) -> Gradients:
         """The gradients of `activate`, `wide` and in `format`. A `bias` asks for its gradient.
 
-        For the kind "slope", `a` is the activation's slope itself. With `activation_limits`, the activation
-        comes as fp8 rows that have these limits.
+        For the kind "slope", `a` is the activation's slope itself.
         """
+
+    def gate_and_keep(self, kind: str, a: Tensor, b: Tensor) -> tuple[Quantized, Quantized, Quantized]:
+        """`a`, `b` and `act(a) · b`, each in fp8 by row."""
+
+    def kept_gate_backward(
+        self, kind: str, grad: Tensor, a: Quantized, b: Quantized, activation: bool
+    ) -> tuple[Quantized, Quantized, Quantized | None]:
+        """From the kept `a` and `b`, in fp8 by row: their gradients, and if asked for `act(a) · b` again."""
 
     def quantize_tensor(self, matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
         """A matrix of any strides with one limit, which is found if it is not given."""
@@ -77,11 +99,12 @@ class Toolkit(Protocol):
     ) -> Tensor:
         """`a @ b.T + bias + addend`. It may overwrite the addend."""
 
-    def outer_product(self, a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
-        """`a.T @ b` in fp8, padding included.
+    def outer_products(self, x: Quantized, layers: Sequence[Outer]) -> list[Tensor]:
+        """`gradient.T @ x`, or its transpose, for up to three layers that read `x`. Padding is included.
 
         Limits along a sum cannot be applied after it. So each pair of rows is first scaled by its share
         of the largest pair's limits, half in each operand, which keeps both well inside fp8's range.
+        `x` is scaled once for all layers, by half of the row's highest share.
         """
 
     def linear_activation(

@@ -38,9 +38,7 @@ class Feeding:
         if self._format is None or can_quantize is None or not can_quantize(width, inner) or x.shape[-1] != width:
             y, total, mean, std = self._kernels.forward(x, *arguments)
         else:
-            rows = x.numel() // width
-            values, limits = x.new_empty((rows, width), dtype=self._format), x.new_empty(rows, dtype=torch.float32)
-            self._quantized = Quantized(values, limits)
+            self._quantized = Quantized.empty(x, x.numel() // width, width, self._format)
             y, total, mean, std = self._kernels.forward(x, *arguments, quantized=self._quantized)
         return y, x if self._fork else total, mean, std
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from fusewire.ops.norm import kernels
 from fusewire.ops.norm.outputs import allocate, allocate_gradients
 from fusewire.primitives import row_plans
-from fusewire.primitives.fold import overlaps
+from fusewire.primitives.overlap import overlaps
 from fusewire.primitives.row_launch import RowLaunch
+from fusewire.primitives.tiling import Tiling
 from fusewire.runtime import devices
 from fusewire.runtime.dropout import threshold_and_scale
 from fusewire.runtime.operator import Tensors
@@ -33,10 +34,19 @@ def _forward_plan(device: int, width: int, inner_multiple: int, item: int, cente
 
 
 @functools.cache
-def _backward_plan(device: int, width: int, inner_multiple: int, item: int, center: bool, inputs: int) -> RowLaunch:
+def _backward_plans(
+    device: int, width: int, inner_multiple: int, item: int, center: bool, inputs: int
+) -> tuple[RowLaunch, RowLaunch, int]:
+    """The usual launch, that for few rows, and the most rows that it serves."""
     gpu = devices.gpu(device)
-    tiling = row_plans.column_backward(gpu, width, item, inner_multiple, inputs)
-    return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center)
+
+    def launch(tiling: Tiling) -> RowLaunch:
+        return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center)
+
+    usual = short = launch(row_plans.column_backward(gpu, width, item, inner_multiple, inputs))
+    if (tiling := row_plans.short_column_backward(gpu, width, item, inner_multiple)) is not None:
+        usual.compile_with(short := launch(tiling))
+    return usual, short, gpu.processors
 
 
 def can_quantize(width: int, inner: int) -> bool:
@@ -91,7 +101,8 @@ def backward(
     inputs = 2 if dsum is None else 3
     if addend is not None and dy.element_size() == 4:  # Two 16-bit tensors count as one.
         inputs += 1
-    launch = _backward_plan(device, width, _inner_multiple(inner), item, center, inputs)
+    usual, short, most_short_rows = _backward_plans(device, width, _inner_multiple(inner), item, center, inputs)
+    launch = short if rows <= most_short_rows else usual
     split = 0 if dweight is None else width
     columns = split if dbias is None else split + width
     tensors = (x.contiguous(), dense(addend), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)

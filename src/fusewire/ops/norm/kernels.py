@@ -10,7 +10,8 @@ import triton.language as tl
 
 from fusewire.primitives import rows as R
 from fusewire.primitives.dropout import drop
-from fusewire.primitives.fold import release_fold, store_partial
+from fusewire.primitives.fold import store_partial
+from fusewire.primitives.overlap import release
 from fusewire.primitives.quantize import limit_of, magnitude, quantized
 from fusewire.runtime.launch import kernel
 
@@ -173,7 +174,7 @@ def backward(
     CENTER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    release_fold(OVERLAP)
+    release(OVERLAP)
     walker, walkers, first_column = R.place(T)
     weights = R.load_parameters(weight_ptr, first_column, T)
     dweight = R.zeros(T.chunks, T.rows, T.block)

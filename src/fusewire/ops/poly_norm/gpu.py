@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewire.ops.poly_norm import kernels
 from fusewire.ops.poly_norm.outputs import allocate, allocate_gradients
 from fusewire.primitives import row_plans
-from fusewire.primitives.fold import overlaps
+from fusewire.primitives.overlap import overlaps
 from fusewire.primitives.row_launch import RowLaunch
 from fusewire.runtime import devices
 from fusewire.runtime.operator import Tensors

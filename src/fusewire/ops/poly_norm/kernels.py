@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from fusewire.primitives import rows as R
-from fusewire.primitives.fold import release_fold, store_partial
+from fusewire.primitives.fold import store_partial
+from fusewire.primitives.overlap import release
 from fusewire.runtime.launch import kernel
 
 
@@ -101,7 +102,7 @@ def backward(
     COLLECT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    release_fold(OVERLAP)
+    release(OVERLAP)
     walker, walkers, first_column = R.place(T)
     w1, w2, w3, bias = _parameters(weight_ptr, bias_ptr)
     totals = R.zeros(4, T.rows, 1)
