@@ -35,20 +35,21 @@ def summary(rows: list[Row]) -> dict[str, dict[str, float]]:
 
 def learning(rows: list[Row]) -> tuple[tables.Table, str]:
     """The runs of the `learning` preset side by side."""
-    runs = {}
+    runs: dict[str, Row] = {}
     for row in rows:
-        suffix = row["case"].partition(f"x{row['length']}")[2].strip()
+        eager = row["contenders"]["eager"]
         if row["precision"]:
-            runs = {"bfloat16": row["contenders"]["eager"]} | runs | {suffix: row["contenders"][OURS]}
+            ours = {str(figures.precision_of(row, name)): run for name, run in figures.finished(row).items()}
+            runs = {"bfloat16": eager} | ours | runs
         else:
-            runs[f"bfloat16, {suffix}"] = row["contenders"]["eager"]
+            runs["bfloat16, another seed"] = eager
     base = runs["bfloat16"]["held_out_loss"]
     lines = [
         [name, str(run["layers_in_8_bits"]), f"{run['held_out_loss']:.4f}", f"{run['held_out_loss'] / base - 1:+.2%}"]
         for name, run in runs.items()
     ]
     header = ["run", "layers in 8 bits", "held-out loss", "over bfloat16"]
-    note = "From fusewire compare learning with each --precision, and with --seed 1."
+    note = "From fusewire compare learning --precision int8,fp8,fp8-all, and fusewire compare learning --seed 1."
     curves = plots.curves("Training loss by precision", {name: run["losses"] for name, run in runs.items()})
     return tables.Table(f"Learning from scratch, {rows[0]['steps']:,} steps", header, lines, [note]), curves
 

@@ -14,12 +14,9 @@ from fusewire.patching.flow import Flow
 from fusewire.patching.fusion import Fusion, LeaveAlone
 from fusewire.patching.mlps import MlpFusion
 from fusewire.patching.norms import NormFusion
-from fusewire.patching.rewrite import FLOW, Rewrite
+from fusewire.patching.rewrite import FEEDS_READER, FLOW, ROPE, Rewrite
 from fusewire.patching.source import redecorated, source_of, undecorated
 from fusewire.patching.survey import Survey
-
-# Named only where nothing else is fused.
-_MINOR = "norm feeds its reader"
 
 
 class _Rewritten(NamedTuple):
@@ -108,11 +105,12 @@ def match(module: nn.Module, survey: Survey) -> Fusion | None:
     for names in block.rewritten.siblings:
         linears.quantize_together([adapters.base_of(children[name]) for name in names], survey)
     adapted = ["LoRA"] * any(adapters.is_lora(child) for child in children.values())
-    found = [label for label in block.rewritten.fused if label != _MINOR] + adapted
+    # Feeding a reader is named only where nothing else is fused.
+    found = [label for label in block.rewritten.fused if label != FEEDS_READER] + adapted
     if not found and not block.readers:
         return None
-    block.label = ", ".join(found) or _MINOR
-    for name in _named_rotations(type(module).forward) if "rope" not in found else ():
+    block.label = ", ".join(found) or FEEDS_READER
+    for name in _named_rotations(type(module).forward) if ROPE not in found else ():
         block.left = f"{name} does not match rope on a test input, or takes other arguments"
     return block
 

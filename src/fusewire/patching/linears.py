@@ -8,6 +8,7 @@ from fusewire.ops.linear import linear
 from fusewire.ops.linear.sharing import call_sharing
 from fusewire.patching import layers
 from fusewire.patching.fusion import Fusion, LeaveAlone, has_foreign_forward, one_tensor_obstacle
+from fusewire.patching.rewrite import ADD_NORM, PROJECTIONS
 from fusewire.patching.survey import Survey
 
 # 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
@@ -80,5 +81,5 @@ def match_parent(module: nn.Module, survey: Survey) -> Fusion | None:
     outcomes = {child: survey.outcomes.get(child) for child in module.children()}
     widths = [layers.weight_of(child).shape[1] for child, found in outcomes.items() if isinstance(found, LinearFusion)]
     labels = [found.label for found in outcomes.values() if isinstance(found, Fusion)]
-    shares = (len(widths) >= 3 and len(set(widths)) < len(widths)) or {"projections", "add + norm"} <= set(labels)
+    shares = (len(widths) >= 3 and len(set(widths)) < len(widths)) or {PROJECTIONS, ADD_NORM} <= set(labels)
     return SharingFusion() if shares and type(module).forward is not nn.Module.forward else None

@@ -80,11 +80,7 @@ class LossFusion(Fusion):
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         previous = _deferring.head, _deferring.modes, _deferring.calls
         calls: list[HeadCall] = []
-        _deferring.head, _deferring.modes, _deferring.calls = (
-            self._chain(module)[-1],
-            _modes(),
-            calls,
-        )
+        _deferring.head, _deferring.modes, _deferring.calls = self._chain(module)[-1], _modes(), calls
         try:
             outputs = _settled(type(module).forward(module, *args, **kwargs))
         finally:

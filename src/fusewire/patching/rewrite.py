@@ -19,6 +19,8 @@ from fusewire.patching import dataflow as flows
 
 # The keyword by which a rewritten function takes its flow.
 FLOW = "_fusewire_flow"
+# The names of the patterns that other rules look for.
+ADD_NORM, PROJECTIONS, FEEDS_READER, ROPE = "add + norm", "projections", "norm feeds its reader", "rope"
 
 
 def _flow_call(method: str, *arguments: Any) -> ast.Call:
@@ -75,9 +77,9 @@ class Rewrite(ast.NodeTransformer):
             # Where a branch will run first, the sum may never reach this norm as it is.
             ahead = functools.reduce(_unless, conditions, ast.Constant(name))
             self._edits[add] = lambda node: _flow_call("add", node.left, node.right, ahead, reader, dropouts)
-            self.fused.append("add + norm")
+            self.fused.append(ADD_NORM)
         elif reader is not None:
-            self.fused.append("norm feeds its reader")
+            self.fused.append(FEEDS_READER)
         else:
             return
         self._edits[call] = lambda node: _flow_call("norm", name, node.args[0], reader)
@@ -104,7 +106,7 @@ class Rewrite(ast.NodeTransformer):
     def _plan_rotation(self, call: ast.Call) -> None:
         if len(call.args) == 4 and not call.keywords and not any(isinstance(a, ast.Starred) for a in call.args):
             self._edits[call] = lambda node: _flow_call("rope", flows.name_of(node.func), node.func, *node.args)
-            self.fused.append("rope")
+            self.fused.append(ROPE)
 
     def _plan_gates(self, statement: ast.stmt) -> None:
         for node in ast.walk(statement):
@@ -129,7 +131,7 @@ class Rewrite(ast.NodeTransformer):
             group, found = [call for _, call in found[:size]], found[size:]
             names = tuple(map(flows.callee, group))
             if len(group) > 1:
-                self.fused.append("projections")
+                self.fused.append(PROJECTIONS)
                 self.siblings.append(names)
             # The first call runs them all, and the others collect their results.
             for call, layers in zip(group, (names, *zip(names[1:], strict=True)), strict=True):
