@@ -49,7 +49,7 @@ def learning(rows: list[Row]) -> tuple[tables.Table, str]:
         for name, run in runs.items()
     ]
     header = ["run", "layers in 8 bits", "held-out loss", "over bfloat16"]
-    note = "From fusewire compare learning --precision int8,fp8,fp8-all, and fusewire compare learning --seed 1."
+    note = "From fusewire compare learning with each --precision, and with --seed 1."
     curves = plots.curves("Training loss by precision", {name: run["losses"] for name, run in runs.items()})
     return tables.Table(f"Learning from scratch, {rows[0]['steps']:,} steps", header, lines, [note]), curves
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import fusewire as fw
 from fusewire.bench import accuracy
 from tests.support.contract import SPECS, assert_same_bits, assert_within_tolerance, grads_for, laid_out
 
@@ -51,8 +52,24 @@ def test_it_saves_no_more_than_eager(spec, kernels):
     assert saved_bytes(spec.fused) <= (1 if spec.name == "gelu_mlp" else 0.8) * saved_bytes(spec.eager)
 
 
-def test_fp8_all_keeps_a_gated_mlps_hidden_tensors_in_8_bits(backend):
-    spec, saved = MLPS["swiglu_mlp.fp8-all"], []
+@pytest.mark.parametrize("precision", ["fp8-all"])
+@pytest.mark.parametrize("trains_input", [False, True])
+@pytest.mark.parametrize(("gate", "up"), [(249.0, 249.0), (64000.0, 2**-10)])
+def test_what_is_kept_in_fp8_may_round_past_float16s_range(gate, up, trains_input, precision, backend):
+    options = {"dtype": torch.float16, "device": backend.device}
+    x = torch.ones(1, 16, **options, requires_grad=trains_input)
+    # Each weight is exact in fp8, and only their sum is not.
+    w_gate, w_up = torch.zeros(2, 16, 16, **options)
+    w_gate[:, :3] = torch.tensor([256.0, -6, -1] if gate == up else [57344.0, 6144, 512])
+    w_up[:, :3] = w_gate[:, :3] if gate == up else torch.tensor([up, 0, 0])
+    w_down = torch.full((16, 16), 2**-10, **options, requires_grad=True)
+    fw.swiglu_mlp(x, w_gate, w_up, w_down, precision=precision).backward(torch.full_like(x, 2**-10))
+    torch.testing.assert_close(w_down.grad, torch.full_like(w_down, gate * up * 2**-10), rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp8-all"])
+def test_a_gated_mlp_keeps_its_hidden_tensors_in_8_bits(precision, backend):
+    spec, saved = MLPS[f"swiglu_mlp.{precision}"], []
     inputs = spec.build((48, 32), torch.float16, backend.device, 128)
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         spec.fused(**inputs)

@@ -51,14 +51,16 @@ def test_a_layer_whose_result_is_unused_gets_no_gradient(create_graph, backend):
         assert found is expected is None or accuracy.relative_error(found, expected) < 1e-5
 
 
-def test_in_fp8_one_layers_outlier_spoils_no_weight_gradient(backend):
+@pytest.mark.parametrize("precision", ["fp8-all"])
+def test_an_attention_sink_flushes_no_other_token_from_a_weight_gradient(precision, backend):
     x = torch.randn(256, 48, device=backend.device)
+    x[0, 0] = 3e6
     weights = [torch.randn(n, 48, device=backend.device, requires_grad=True) for n in (32, 24, 40)]
-    results = project(x, [Layer(weight) for weight in weights], "fp8-all")
-    grads = [torch.randn_like(y) * size for y, size in zip(results, (1.0, 1e-9, 1e6), strict=True)]
-    grads[1][0] *= 1e5
-    grads[2][1] = 0
+    results = project(x, [Layer(weight) for weight in weights], precision)
+    grads = [torch.randn_like(y) for y in results]
+    grads[0][0] = 0  # The first token's query has no gradient.
     with backend.proves_kernels_ran(3):
         found = torch.autograd.grad(results, weights, grads)
     for gradient, grad in zip(found, grads, strict=True):
-        assert accuracy.relative_error(gradient, grad.double().T @ x.double()) < 0.06
+        # The sink's own small values are lost beside its massive one.
+        assert accuracy.relative_error(gradient[:, 1:], grad[1:].double().T @ x[1:, 1:].double()) < 0.06

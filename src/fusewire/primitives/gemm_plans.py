@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from fusewire.runtime.devices import INTERPRETER, Gpu
 
+# Tensor cores keep about 14 bits of a running fp8 sum. Longer sums are added up outside them.
+MOST_FAST_FP8_TERMS = 2**14
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -33,8 +36,7 @@ class Problem:
 
     @property
     def is_long_fp8(self) -> bool:
-        """Hopper keeps about 14 bits of a running fp8 sum. A long one is added up outside the tensor cores."""
-        return self.is_fp8 and self.k > 2**14
+        return self.is_fp8 and self.k > MOST_FAST_FP8_TERMS
 
 
 @dataclass(frozen=True)

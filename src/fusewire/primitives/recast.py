@@ -7,9 +7,6 @@ from fusewire.primitives.overlap import follow
 from fusewire.primitives.quantize import limit_of, magnitude, quantized
 from fusewire.runtime.launch import kernel
 
-# In float32 values: cuBLAS wants each scale on 16 bytes.
-TOP_STRIDE = tl.constexpr(4)
-
 
 @kernel
 def largest(source_ptr, partial_ptr, COUNT: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
@@ -24,54 +21,34 @@ def largest(source_ptr, partial_ptr, COUNT: tl.constexpr, BLOCK: tl.constexpr, O
 
 @kernel
 def multiply_pairs(
-    x_ptr,
-    first_ptr,
-    second_ptr,
-    third_ptr,
+    a_ptr,
+    b_ptr,
     pairs_ptr,
     top_ptr,
-    rows: tl.int64,
+    constant_ptr,
+    count: tl.int64,
     constant: tl.float32,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """A program per layer: its gradient's limits times the input's, and their maximum or NaN.
-
-    The maxima lie `TOP_STRIDE` apart, and are followed by a constant that cuBLAS wants on the device.
-    """
+    """One program: `pairs = a · b` of limits, their maximum or NaN, and a constant that cuBLAS wants on the device."""
     follow(OVERLAP)
-    layer = tl.program_id(0)
     found = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, rows, BLOCK):
+    for start in range(0, count, BLOCK):
         index = tl.arange(0, BLOCK) + start
-        inside = index < rows
-        limits = tl.load(first_ptr + index, inside, other=0.0)
-        if second_ptr is not None:
-            limits = tl.where(layer == 1, tl.load(second_ptr + index, inside, other=0.0), limits)
-        if third_ptr is not None:
-            limits = tl.where(layer == 2, tl.load(third_ptr + index, inside, other=0.0), limits)
-        pairs = limits * tl.load(x_ptr + index, inside, other=0.0)
-        tl.store(pairs_ptr + layer * rows + index, pairs, inside)
+        pairs = tl.load(a_ptr + index, index < count, other=0.0) * tl.load(b_ptr + index, index < count, other=0.0)
+        tl.store(pairs_ptr + index, pairs, index < count)
         found = tl.maximum(found, magnitude(pairs))
-    tl.store(top_ptr + layer * TOP_STRIDE, tl.max(found).to(tl.float32, bitcast=True))
-    tl.store(top_ptr + tl.num_programs(0) * TOP_STRIDE, constant, layer == 0)
+    tl.store(top_ptr, tl.max(found).to(tl.float32, bitcast=True))
+    tl.store(constant_ptr, constant)
 
 
 @triton.jit
-def _balance(pairs_ptr, top_ptr, row, rows, LAYER: tl.constexpr, LAYERS: tl.constexpr):
-    """The input's factor if `LAYER` is -1, else that layer's. `reference_toolkit.outer_products` defines them."""
-    own = tl.zeros(row.shape, tl.int32)
-    highest = tl.zeros(row.shape, tl.int32)
-    for layer in tl.static_range(LAYERS):
-        pairs = tl.load(pairs_ptr + layer * rows + row, row < rows, other=0.0)
-        share = tl.div_rn(pairs, tl.load(top_ptr + layer * TOP_STRIDE))
-        exponent = tl.where(share > 0, share.to(tl.int32, bitcast=True) >> 23, 0)
-        highest = tl.maximum(highest, exponent)
-        if layer == LAYER:
-            own = exponent
-    half = (highest - 127) >> 1
-    exponent = tl.where(highest > 0, half + 127, 0) if LAYER < 0 else tl.where(own > 0, own - half, 0)
-    return (exponent << 23).to(tl.float32, bitcast=True)
+def _balance(share, UPPER: tl.constexpr):
+    """One of two powers of two, as equal as can be, whose product is the power of two `share`."""
+    exponent = (share.to(tl.int32, bitcast=True) >> 23 & 255) - 127
+    half = (exponent + UPPER) >> 1
+    return tl.where(share > 0, ((half + 127) << 23).to(tl.float32, bitcast=True), 0.0)
 
 
 @kernel
@@ -87,7 +64,6 @@ def recast(
     OUT_WIDTH: tl.constexpr,
     MODE: tl.constexpr,
     DETAIL: tl.constexpr,
-    LAYERS: tl.constexpr,
     TRANSPOSE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -99,7 +75,7 @@ def recast(
     - "quantize" takes its limit from `DETAIL` maxima in `factor`, and writes it to `top`.
     - "dequantize" multiplies each row by its limit in `factor`, over the full scale `DETAIL`.
     - "scale" multiplies by the one value in `factor`.
-    - "balance" multiplies each row by its factor as operand `DETAIL` of `LAYERS` weight gradients.
+    - "balance" multiplies each row by about the root of `factor / top`, rounded up if `DETAIL`.
     """
     follow(OVERLAP)
     across: tl.constexpr = (OUT_WIDTH + BLOCK - 1) // BLOCK
@@ -120,7 +96,8 @@ def recast(
     elif MODE == "scale":
         value *= tl.load(factor_ptr)
     elif MODE == "balance":
-        value *= _balance(factor_ptr, top_ptr, row, rows, DETAIL, LAYERS)[:, None]
+        share = tl.div_rn(tl.load(factor_ptr + row, row < rows, other=0.0), tl.load(top_ptr))
+        value *= _balance(share, DETAIL)[:, None]
 
     if TRANSPOSE:
         # `out_stride` is a multiple of 16, and rounding it tells the compiler so.

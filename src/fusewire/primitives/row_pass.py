@@ -43,10 +43,13 @@ def _results(
     column,
     T: tl.constexpr,
     KIND: tl.constexpr,
-    KEEP: tl.constexpr,
+    THREE_RESULTS: tl.constexpr,
     AGAIN: tl.constexpr,
 ):
-    """The first and second results, and the activation, each rounded as if it had been stored."""
+    """The first and second results, and the activation, each rounded as if it had been stored.
+
+    Backward's activation is not: from inputs that were kept in fp8, it might no longer fit in float16.
+    """
     a = _load(a_ptr, a_limit_ptr, tile, column, T, AGAIN)
     if KIND == "identity":
         return a, a, a
@@ -61,8 +64,8 @@ def _results(
             slope *= b
         if g_ptr is not None:
             g = R.load(g_ptr, tile, column, T, AGAIN)
-            return _rounded(g * slope, g_ptr), _rounded(g * value, g_ptr), _rounded(activation, g_ptr)
-        elif KEEP:
+            return _rounded(g * slope, g_ptr), _rounded(g * value, g_ptr), activation
+        elif THREE_RESULTS:
             return a, b, _rounded(activation, a_ptr)
         else:
             return _rounded(activation, a_ptr), a, a
@@ -127,7 +130,7 @@ def row_pass(
     follow(OVERLAP)
     if dbias_ptr is not None:
         release(OVERLAP)
-    keep: tl.constexpr = activation8_ptr is not None
+    three_results: tl.constexpr = activation8_ptr is not None
     walker, walkers, first_column = R.place(T)
     if T.width % 16 != 0:
         # Subtracting 0 at run time hides which columns are padding: ptxas garbles fp8 conversions of known zeros.
@@ -145,7 +148,7 @@ def row_pass(
         largest = zero, zero, zero
         for chunk in tl.static_range(T.chunks):
             column = R.columns(first_column, chunk, T)
-            found = _results(a_ptr, a_limit_ptr, b_ptr, b_limit_ptr, g_ptr, tile, column, T, KIND, keep, False)
+            found = _results(a_ptr, a_limit_ptr, b_ptr, b_limit_ptr, g_ptr, tile, column, T, KIND, three_results, False)
             held = held + (found,)
             largest = (
                 tl.maximum(largest[0], magnitude(found[0])),
@@ -166,7 +169,7 @@ def row_pass(
                 second_limit = _row_limit(
                     second_limit_ptr, sums_ptr, largest, tile, first_column, 1, T, first8_ptr.dtype.element_ty
                 )
-            if keep:
+            if three_results:
                 activation_limit = _row_limit(
                     activation_limit_ptr, sums_ptr, largest, tile, first_column, 2, T, first8_ptr.dtype.element_ty
                 )
@@ -175,7 +178,7 @@ def row_pass(
                 column = R.columns(first_column, chunk, T)
                 if T.reload:
                     first, second, activation = _results(
-                        a_ptr, a_limit_ptr, b_ptr, b_limit_ptr, g_ptr, tile, column, T, KIND, keep, True
+                        a_ptr, a_limit_ptr, b_ptr, b_limit_ptr, g_ptr, tile, column, T, KIND, three_results, True
                     )
                 else:
                     first, second, activation = held[chunk]
@@ -190,7 +193,7 @@ def row_pass(
                     _store_quantized(first8_ptr, first, first_limit, tile, column, T)
                 if second8_ptr is not None:
                     _store_quantized(second8_ptr, second, second_limit, tile, column, T)
-                if keep:
+                if three_results:
                     _store_quantized(activation8_ptr, activation, activation_limit, tile, column, T)
             if dbias_ptr is not None:
                 dbias = R.add(dbias, firsts)

@@ -181,4 +181,5 @@ def kept_gate(gpu: Gpu, width: int, item: int) -> Tiling:
     if not 2048 < held <= _WIDEST_BACKWARD:
         return activation(gpu, width, item, 3, True, False)
     tiling = _tiling(gpu, width, 256, 8, 256, held)
+    # Two fp8 inputs count as one.
     return tiling if held <= 8192 else _pipelined(gpu, tiling, item, 2, 1, 3)

@@ -18,7 +18,7 @@ from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.operator import Tensors
 from fusewire.runtime.precisions import FORMATS, FP8
-from fusewire.runtime.tensors import as_rows, in_dtype, with_leading
+from fusewire.runtime.tensors import as_rows, in_dtype, widened, with_leading
 
 _NOT_KEPT: Tensors = (None, None)
 
@@ -76,7 +76,8 @@ def backward(
     kit: Toolkit, dy: Tensor, saved: list[Any], kind: str, precision: str | None, needs: Sequence[bool], last_use: bool
 ) -> Tensors:
     """The gradients of `forward`'s tensors. Each large tensor is dropped after its last use: that sets the peak."""
-    if precision == "fp8-all" and saved[3] is not None:
+    is_gated = saved[3] is not None
+    if precision == "fp8-all" and is_gated:
         with disabled(dy):
             return _kept_gate_backward(kit, dy, saved, kind, needs, last_use)
     input, w_a, bias_a, w_b, w_out, bias_out, a, b, x8, x_limits, hidden8, hidden_limits, *limits = saved
@@ -157,10 +158,10 @@ def _kept_gate_backward(
         saved.clear()
     need_x, need_a, _, need_b, need_out, _ = needs
     a, b, dtype = Quantized.restored(a, a_limits, FP8), Quantized.restored(b, b_limits, FP8), dy.dtype
-    dx = dw_out = None
+    dx = dw_a = dw_b = dw_out = None
     grad = kit.activate("identity", as_rows(dy), None, FP8)
     if not (need_x or need_a or need_b):
-        a, b = (kit.dequantize(kept, w_out.shape[1], dtype) for kept in (a, b))
+        a, b = (kit.dequantize(kept, w_out.shape[1], widened(dy)) for kept in (a, b))
         hidden = kit.activate(kind, a, b, FP8)
         return None, None, None, None, layer.weight_gradient(kit, grad, hidden, w_out, dtype), None
 
@@ -173,8 +174,8 @@ def _kept_gate_backward(
     if need_x:
         dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)
         dx = with_leading(layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx), dy)
-    dws = []
     if need_a or need_b:
         x = Operand(None, Quantized.restored(x8, x_limits, FP8))
-        dws = layer.fp8_weight_gradients(kit, [da] * need_a + [db] * need_b, x, [w_a] * need_a + [w_b] * need_b)
-    return dx, dws[0] if need_a else None, None, dws[-1] if need_b else None, dw_out, None
+        dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if need_a else None
+        dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if need_b else None
+    return dx, dw_a, None, dw_b, dw_out, None

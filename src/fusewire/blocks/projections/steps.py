@@ -55,8 +55,6 @@ def backward(
     gradients: list[Any] = [None] * TENSORS
     like = next(grad for grad in grads if grad is not None)
     dx, dtype = None, like.dtype
-    # In "fp8-all", by their weight's place: the incoming gradients of the layers whose weights need one.
-    waiting: dict[int, Operand] = {}
     with disabled(like):
         for index, scale in enumerate(scales):
             if grads[index] is None:
@@ -83,14 +81,12 @@ def backward(
                     dx = dhidden @ down if dx is None else dx.addmm_(dhidden, down)
             if needs[0]:
                 dx = layer.input_gradient(kit, grad, weight, limits[index], dtype, addend=dx)
-            if need_weight and all_fp8:
-                waiting[first] = grad
-            elif need_weight:
-                gradients[first] = layer.weight_gradient(kit, grad, Operand(as_rows(input), None), weight, dtype)
-        if waiting:
-            x = Operand(None, Quantized.restored(x8, x_limits, format))
-            found = layer.fp8_weight_gradients(kit, list(waiting.values()), x, [saved[place] for place in waiting])
-            for place, gradient in zip(waiting, found, strict=True):
-                gradients[place] = gradient
+            if need_weight:
+                x = (
+                    Operand(None, Quantized.restored(x8, x_limits, format))
+                    if all_fp8
+                    else Operand(as_rows(input), None)
+                )
+                gradients[first] = layer.weight_gradient(kit, grad, x, weight, dtype)
     gradients[0] = None if dx is None else with_leading(dx, like)
     return tuple(gradients)

@@ -7,7 +7,7 @@ from fusewire.ops.linear import reference_toolkit
 from fusewire.ops.linear.cpu_formats import dequantize, quantize_tensor
 from fusewire.ops.linear.cpu_passes import activate, activate_backward
 from fusewire.ops.linear.cpu_products import fresh, multiply, sums_of_products
-from fusewire.ops.linear.reference_toolkit import gate_and_keep, kept_gate_backward, outer_products
+from fusewire.ops.linear.reference_toolkit import gate_and_keep, kept_gate_backward, outer_product
 from fusewire.ops.linear.toolkit import Quantized
 from fusewire.runtime import native
 from fusewire.runtime.precisions import FULL_SCALE
@@ -20,7 +20,7 @@ __all__ = [
     "gate_and_keep",
     "kept_gate_backward",
     "linear_activation",
-    "outer_products",
+    "outer_product",
     "product",
     "quantize_tensor",
     "slope_product",

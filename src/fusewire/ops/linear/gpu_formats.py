@@ -1,7 +1,6 @@
 """The toolkit's changes of format and layout, on Triton."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Quantized
 from fusewire.primitives.overlap import early_start, overlaps
-from fusewire.primitives.recast import TOP_STRIDE, largest, multiply_pairs, recast
+from fusewire.primitives.recast import largest, multiply_pairs, recast
 from fusewire.runtime import devices
 from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
@@ -27,11 +26,11 @@ def _launch(device: int, kernel: Any, warps: int, *constants: object) -> Launch:
 
 @functools.cache
 def _recast_plan(
-    device: int, width: int, stride: int, out_width: int, mode: str, detail: float, layers: int, transpose: bool
+    device: int, width: int, stride: int, out_width: int, mode: str, detail: float, transpose: bool
 ) -> tuple[Launch, int, int]:
     narrow = min(triton.next_power_of_2(out_width), 256)
     rows, block = (128, 128 if mode == "balance" else 64) if transpose else (4096 // narrow, narrow)
-    launch = _launch(device, recast, 4, width, stride, out_width, mode, detail, layers, transpose, rows, block)
+    launch = _launch(device, recast, 4, width, stride, out_width, mode, detail, transpose, rows, block)
     return launch, rows, -(-out_width // block)
 
 
@@ -54,12 +53,11 @@ def _recast(
     detail: float = 0,
     factor: Tensor | None = None,
     top: Tensor | None = None,
-    layers: int = 0,
 ) -> Tensor:
     device, (rows, stride), (out_rows, out_stride) = source.get_device(), source.shape, out.shape
     if out_rows and out_stride:
         out_width = out_rows if transpose else out_stride
-        launch, tile_rows, across = _recast_plan(device, width, stride, out_width, mode, detail, layers, transpose)
+        launch, tile_rows, across = _recast_plan(device, width, stride, out_width, mode, detail, transpose)
         launch(device, -(-rows // tile_rows) * across, (source, factor, top, out), rows, out_stride)
     return out
 
@@ -104,16 +102,15 @@ def scaled(matrix: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return _recast(matrix, matrix.shape[1], torch.empty_like(matrix, dtype=dtype), False, "scale", 0, factor)
 
 
-def pair_limits(x: Tensor, gradients: Sequence[Tensor], unit: float) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The products of the input's limits with each of up to three gradients'. Then the largest of each, and `unit`."""
-    device, rows, layers = x.get_device(), x.shape[0], len(gradients)
-    pairs, tops = x.new_empty((layers, rows)), x.new_empty((layers + 1, TOP_STRIDE.value))
-    _pairs_plan(device)(device, layers, (x, *gradients, *[None] * (3 - layers), pairs, tops), rows, unit)
-    return pairs, tops[:, 0].unbind()
+def pair_limits(a: Tensor, b: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The products of two rows' limits, the largest of them, and `unit` as a tensor."""
+    pairs, top, constant = torch.empty_like(a), a.new_empty(()), a.new_empty(())
+    device = a.get_device()
+    _pairs_plan(device)(device, 1, (a, b, pairs, top, constant), a.shape[0], unit)
+    return pairs, top, constant
 
 
-def balanced_transpose(values: Tensor, pairs: Tensor, first_top: Tensor, layer: int) -> Tensor:
-    """An operand of `outer_products`: a layer's gradient, or with -1 the input."""
+def balanced_transpose(values: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
+    """One operand of `outer_product`."""
     rows, width = values.shape
-    out = values.new_empty((width, padded(rows)))
-    return _recast(values, width, out, True, "balance", layer, pairs, first_top, pairs.shape[0])
+    return _recast(values, width, values.new_empty((width, padded(rows))), True, "balance", int(upper), pairs, top)

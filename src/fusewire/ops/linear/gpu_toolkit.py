@@ -1,6 +1,5 @@
 """The toolkit on Triton: its products here, and its passes and formats from their own modules."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,10 +16,11 @@ from fusewire.ops.linear.gpu_formats import (
     transposed,
 )
 from fusewire.ops.linear.gpu_passes import activate, activate_backward, gate_and_keep, kept_gate_backward
-from fusewire.ops.linear.toolkit import Outer, Quantized
+from fusewire.ops.linear.toolkit import Quantized
 from fusewire.primitives import gemm_plans
 from fusewire.primitives.fold import fold_plan
 from fusewire.primitives.gemm_launch import float32_precision, run_gemm
+from fusewire.runtime import devices
 from fusewire.runtime.precisions import FP8, FULL_SCALE, MOST_INT8_TERMS
 from fusewire.runtime.tensors import dense, empty_like, gradient_for
 
@@ -31,7 +31,7 @@ __all__ = [
     "gate_and_keep",
     "kept_gate_backward",
     "linear_activation",
-    "outer_products",
+    "outer_product",
     "product",
     "quantize_tensor",
     "slope_product",
@@ -51,28 +51,25 @@ def product(
     format, terms = a.values.dtype, a.values.shape[1]
     out = a.values.new_empty((a.values.shape[0], b.values.shape[0]), dtype=dtype) if addend is None else addend
     limits, unit, bias = (a.limits, b.limits), FULL_SCALE[format] ** -2, dense(bias)
-    if format is FP8 or terms <= MOST_INT8_TERMS:
+    most = MOST_INT8_TERMS if format is not FP8 else gemm_plans.MOST_FAST_FP8_TERMS
+    # Triton adds a long fp8 sum up outside the tensor cores on Hopper only. Elsewhere it is cut into pieces.
+    if terms <= most or (format is FP8 and devices.gpu(out.get_device()).capability == 90):
         run_gemm(a.values, b.values, True, out, limits=limits, unit=unit, bias=bias, given=addend)
         return out
     total = out.new_zeros(out.shape, dtype=torch.float32) if addend is None else addend.float()
-    for left, right in zip(a.values.split(MOST_INT8_TERMS, 1), b.values.split(MOST_INT8_TERMS, 1), strict=True):
+    for left, right in zip(a.values.split(most, 1), b.values.split(most, 1), strict=True):
         run_gemm(left, right, True, total, limits=limits, unit=unit, bias=bias, given=total)
         bias = None
     return out.copy_(total)
 
 
-def outer_products(x: Quantized, layers: Sequence[Outer]) -> list[Tensor]:
-    if not x.values.numel() or not all(layer.gradient.values.numel() for layer in layers):
-        return reference_toolkit.outer_products(x, layers)
-    pairs, (*tops, unit) = pair_limits(x.limits, [layer.gradient.limits for layer in layers], FULL_SCALE[FP8] ** -2)
-    shared, results = balanced_transpose(x.values, pairs, tops[0], -1), []
-    for index, (gradient, dtype, is_transposed) in enumerate(layers):
-        own = balanced_transpose(gradient.values, pairs, tops[0], index)
-        left, right = (shared, own) if is_transposed else (own, shared)
-        # This sum runs over all rows, so it goes to cuBLAS, which keeps it in float32 at little cost.
-        results.append(torch._scaled_mm(left, right.t(), tops[index], unit, out_dtype=dtype, use_fast_accum=False))
-        del own, left, right
-    return results
+def outer_product(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+    if not a.values.numel() or not b.values.numel():
+        return reference_toolkit.outer_product(a, b, dtype)
+    pairs, top, unit = pair_limits(a.limits, b.limits, FULL_SCALE[FP8] ** -2)
+    left, right = balanced_transpose(a.values, pairs, top, True), balanced_transpose(b.values, pairs, top, False)
+    # This sum runs over all rows, so it goes to cuBLAS, which keeps it in float32 at little cost.
+    return torch._scaled_mm(left, right.t(), top, unit, out_dtype=dtype, use_fast_accum=False)
 
 
 def linear_activation(

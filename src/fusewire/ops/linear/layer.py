@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.ops.linear import sharing
-from fusewire.ops.linear.toolkit import Operand, Outer, Quantized, Toolkit
+from fusewire.ops.linear.toolkit import Operand, Quantized, Toolkit
 from fusewire.runtime.precisions import FP8, has_wide_products
 from fusewire.runtime.tensors import as_rows, in_dtype
 
@@ -64,32 +64,21 @@ def input_gradient(
 
 
 def weight_gradient(kit: Toolkit, dy: Operand, x: Operand, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """`dy.T @ x` in the weight's dtype and layout, computed in fp8 unless `dy` is at hand in a wider form."""
-    if dy.wide is None:
-        return fp8_weight_gradients(kit, [dy], x, [weight])[0]
-    left, is_transposed = dy.wide, _is_transposed(weight)
-    right = kit.dequantize(x.quantized, weight.shape[1], dtype) if x.wide is None else x.wide  # type: ignore[arg-type]
-    if is_transposed:
-        left, right = right, left
-    widens = weight.dtype is torch.float32 and dtype is not torch.float32 and has_wide_products(left)
-    if widens and left.numel() and right.numel():
-        product = torch.mm(left.t(), right, out_dtype=torch.float32)
-    else:
-        product = in_dtype(torch.mm(left.t(), right), weight.dtype)
-    return product.t() if is_transposed else product
+    """`dy.T @ x` in the weight's dtype, computed in fp8 unless `dy` is at hand in a wider form."""
+    if not weight.is_contiguous() and weight.t().is_contiguous():
+        # In the weight's own layout, or autograd would copy it.
+        return _outer(kit, x, dy, weight.shape[::-1], dtype, weight.dtype, dy.wide is None).t()
+    return _outer(kit, dy, x, weight.shape, dtype, weight.dtype, dy.wide is None)
 
 
-def fp8_weight_gradients(kit: Toolkit, dys: Sequence[Any], x: Any, weights: Sequence[Tensor]) -> list[Tensor]:
-    """`weight_gradient` for up to three layers that read `x`, which is then transposed only once."""
-    layers = [Outer(dy.quantized, w.dtype, _is_transposed(w)) for dy, w in zip(dys, weights, strict=True)]
-    gradients = []
-    for product, layer, weight in zip(kit.outer_products(x.quantized, layers), layers, weights, strict=True):
-        rows, columns = shape = weight.shape[::-1] if layer.is_transposed else weight.shape
-        cut = product if product.shape == shape else product[:rows, :columns].contiguous()
-        gradients.append(cut.t() if layer.is_transposed else cut)
-    return gradients
-
-
-def _is_transposed(weight: Tensor) -> bool:
-    """A gradient in another layout than its weight's would be copied by autograd."""
-    return not weight.is_contiguous() and weight.t().is_contiguous()
+def _outer(
+    kit: Toolkit, a: Any, b: Any, shape: Sequence[int], dtype: torch.dtype, result: torch.dtype, in_fp8: bool
+) -> Tensor:
+    if in_fp8:
+        product = kit.outer_product(a.quantized, b.quantized, result)
+        return product if product.shape == shape else product[: shape[0], : shape[1]].contiguous()
+    left = kit.dequantize(a.quantized, shape[0], dtype) if a.wide is None else a.wide
+    right = kit.dequantize(b.quantized, shape[1], dtype) if b.wide is None else b.wide
+    if result is torch.float32 and dtype is not result and has_wide_products(left) and left.numel() and right.numel():
+        return torch.mm(left.t(), right, out_dtype=result)
+    return in_dtype(torch.mm(left.t(), right), result)

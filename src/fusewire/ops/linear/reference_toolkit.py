@@ -1,12 +1,10 @@
 """The toolkit in plain PyTorch: the specification of every 8-bit step, and its emulation on any device."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewire.ops.linear.toolkit import Gradients, Operand, Outer, Quantized
+from fusewire.ops.linear.toolkit import Gradients, Operand, Quantized
 from fusewire.runtime.precisions import EXPONENT_BITS, FP8, FP8_CARRY, FULL_SCALE, LEAST_LIMIT
 from fusewire.runtime.tensors import padded, widened
 
@@ -101,7 +99,8 @@ def kept_gate_backward(
     x, y = (dequantize(kept, grad.shape[1], g.dtype) for kept in (a, b))
     value = apply(kind, x)
     da, db = _through(kind, g * y, x), g * value
-    return _in_fp8(da.to(dtype)), _in_fp8(db.to(dtype)), _in_fp8((value * y).to(dtype)) if activation else None
+    # Rounding has raised some of a and b, so their product might no longer fit in float16.
+    return _in_fp8(da.to(dtype)), _in_fp8(db.to(dtype)), _in_fp8(value * y) if activation else None
 
 
 def quantize_tensor(matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
@@ -133,25 +132,17 @@ def product(
     return out.to(dtype)
 
 
-def outer_products(x: Quantized, layers: Sequence[Outer]) -> list[Tensor]:
-    pairs = torch.stack([layer.gradient.limits for layer in layers]) * x.limits
-    tops = F.pad(pairs, (0, 1)).amax(1)
-    shares = pairs / tops[:, None]
-    # Shares are powers of two, so their biased exponents say all. 0 stands for a row that adds nothing.
-    exponents = torch.where(shares > 0, shares.view(torch.int32) >> 23, 0)
-    highest = exponents.amax(0)
-    half = (highest - 127) >> 1
+def outer_product(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+    pairs = a.limits * b.limits
+    top = F.pad(pairs, (0, 1)).amax()
+    share = pairs / top
+    exponent = (share.view(torch.int32) >> 23 & 255) - 127
 
-    def balanced(values: Tensor, exponent: Tensor, adds: Tensor) -> Tensor:
-        factor = (torch.where(adds, exponent, 0) << 23).view(torch.float32)
+    def balanced(values: Tensor, upper: int) -> Tensor:
+        factor = torch.where(share > 0, (((exponent + upper) >> 1) + 127 << 23).view(torch.float32), 0.0)
         return (values.float() * factor[:, None]).to(FP8).float()
 
-    shared, results = balanced(x.values, half + 127, highest > 0), []
-    for (gradient, dtype, is_transposed), exponent, top in zip(layers, exponents, tops, strict=True):
-        own = balanced(gradient.values, exponent - half, exponent > 0)
-        sums = shared.T @ own if is_transposed else own.T @ shared
-        results.append((sums * (top * FULL_SCALE[FP8] ** -2)).to(dtype))
-    return results
+    return (balanced(a.values, 1).T @ balanced(b.values, 0) * (top * FULL_SCALE[FP8] ** -2)).to(dtype)
 
 
 def linear_activation(

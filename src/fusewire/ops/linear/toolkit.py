@@ -1,6 +1,5 @@
 """What a back end provides for linear layers. The layers and the MLPs are written once, over this."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -43,14 +42,6 @@ class Gradients(NamedTuple):
     second: Operand
     dbias: Tensor | None
     activation: Tensor | None
-
-
-class Outer(NamedTuple):
-    """A weight gradient to be formed in fp8: the layer's incoming gradient, and the result's dtype and layout."""
-
-    gradient: Quantized
-    dtype: torch.dtype
-    is_transposed: bool
 
 
 class Toolkit(Protocol):
@@ -99,12 +90,12 @@ class Toolkit(Protocol):
     ) -> Tensor:
         """`a @ b.T + bias + addend`. It may overwrite the addend."""
 
-    def outer_products(self, x: Quantized, layers: Sequence[Outer]) -> list[Tensor]:
-        """`gradient.T @ x`, or its transpose, for up to three layers that read `x`. Padding is included.
+    def outer_product(self, a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+        """`a.T @ b` in fp8, padding included.
 
         Limits along a sum cannot be applied after it. So each pair of rows is first scaled by its share
         of the largest pair's limits, half in each operand, which keeps both well inside fp8's range.
-        `x` is scaled once for all layers, by half of the row's highest share.
+        Layers that read one input cannot share its scaled copy, since their outliers lie in different rows.
         """
 
     def linear_activation(
