@@ -17,7 +17,7 @@ def _route(request, monkeypatch):
     monkeypatch.setattr(watchers, "_confirms", recorded)
     yield
     # Only CUDA builds of torch compare addresses natively.
-    expected = request.param == "native" and ("memory" not in request.node.name or torch.cuda.is_available())
+    expected = request.param == "native" and ("memory" not in request.node.name or torch.backends.cuda.is_built())
     assert any(answers) == expected
 
 
