@@ -77,6 +77,17 @@ def test_the_signature_stays(model):
     assert [inspect.signature(module.forward) for module in fw.patch(model).modules()] == before
 
 
+def test_a_fused_method_takes_its_argument_by_name_too():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, activation="gelu"), torch.randn(3, 2, 8)
+    expected = layer._ff_block(x)
+    twin = pickle.loads(pickle.dumps(fw.patch(layer)))
+    assert "gelu_mlp" in fw.explain(twin).fused[""]
+    assert list(inspect.signature(twin._ff_block).parameters) == ["x"]
+    found = twin._ff_block(x=x)
+    torch.testing.assert_close(found, expected)
+    assert found.grad_fn.name() == fw.patch(layer)._ff_block(x).grad_fn.name()
+
+
 def test_changing_dtype_after_patching(model):
     x = torch.randn(3, 8, dtype=torch.float64)
     expected = copy.deepcopy(model).double()(x)

@@ -40,6 +40,24 @@ def test_blocks_compile_without_a_graph_break(family, precision, dynamic, fastes
         torch.testing.assert_close(found, models.loss_and_gradients(eager, batch), **tolerance)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_one_compilation_serves_every_block(family):
+    """Otherwise a ninth block would pass torch's limit on recompiling."""
+    model, graphs = fw.patch(models.language_model(family, use_cache=False)), []
+    torch.compiler.reset()
+    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+
+    def record(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for block in blocks:
+        block.compile(fullgraph=True, backend=record)
+    model(**models.tokens())
+    assert len(blocks) > len(graphs) == 1
+    assert "fusewire" in graphs[0].code or fw.explain(model).backends["cpu"].startswith("the reference")
+
+
 def trainer(family, precision, **config):
     torch.manual_seed(0)
     model = models.language_model(family, use_cache=False, **config).cuda()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -50,41 +51,55 @@ class LeaveAlone(Exception):
     """Raised by a rule for a module of its kind that it cannot fuse exactly. The message says why."""
 
 
-class _Forward(functools.partial):  # type: ignore[type-arg]
-    """A partial survives `deepcopy` and pickling. Trainers pick their data columns by its signature."""
+class _Owner:
+    """What a module's fused methods are bound to. Each attribute of it is that method, which is how pickle finds one.
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        module = self.args[0]
-        return inspect.signature(type(module).forward.__get__(module))
+    Bound to the module itself, a method would be unpickled as its class's. As a partial, it would make
+    `torch.compile` compile every block anew.
+    """
 
-
-class _Method:
-    """Any other method. `torch.compile` would read a partial's signature past its `__signature__`."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.name = name
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _method(self.module, self.name, *args, **kwargs)
+    def __getattr__(self, name: str) -> MethodType:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return MethodType(_function(type(self.module), name), self)  # type: ignore[arg-type]
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        function = getattr(type(self.module), self.name)
-        return _bound_signature(function) if torch.compiler.is_compiling() else _known_signature(function)
-
-
-def _bound_signature(function: Any) -> inspect.Signature:
-    return inspect.Signature(list(inspect.signature(function).parameters.values())[1:])
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Owner, (self.module,)
 
 
-# BERT asks for its MLP's on every call.
-_known_signature = functools.cache(_bound_signature)
+@functools.cache
+def _function(module_type: type, name: str) -> Any:
+    """With the signature of the class's method, by which trainers pick their data columns."""
+
+    def fused(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # accelerate binds this function to the module.
+        return _method(owner.module if isinstance(owner, _Owner) else owner, name, *args, **kwargs)
+
+    def fused_on_one(owner: _Owner, x: Any) -> Any:
+        return _method(owner.module, name, x)
+
+    signature = inspect.signature(getattr(module_type, name))
+    parameters = signature.parameters.values()
+    are_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+    if name != "forward" and len(parameters) == 2 and are_plain:
+        # BERT reads its MLP's signature on every call. torch 2.11 can compile that only for a function without
+        # a `__signature__`, and whose globals are all functions or constants.
+        code = fused_on_one.__code__.replace(co_varnames=tuple(signature.parameters))
+        scope = {"__name__": __name__, "__builtins__": {}, "_method": _method}
+        function = FunctionType(code, scope, closure=fused_on_one.__closure__)
+    else:
+        function = fused  # type: ignore[assignment]
+        vars(function)["__signature__"] = signature
+    function.__name__ = name
+    return function
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return _method(module, "forward", *args, **kwargs)
+def _is_fused(name: str, value: object) -> bool:
+    """Whether this is our method under its own name. A wrapper may keep it under another."""
+    return isinstance(value, MethodType) and isinstance(value.__self__, _Owner) and value.__func__.__name__ == name
 
 
 def _method(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,14 +119,14 @@ def _replicate(module: nn.Module) -> nn.Module:
     """`DataParallel` copies a module's attributes, which would leave each replica calling the original."""
     replica = type(module)._replicate_for_data_parallel(module)
     for name, value in vars(module).items():
-        if isinstance(value, _Forward if name == "forward" else _Method):
-            vars(replica)[name] = _Forward(_forward, replica) if name == "forward" else _Method(replica, name)
+        if _is_fused(name, value):
+            vars(replica)[name] = getattr(_Owner(replica), name)
     return replica
 
 
 def is_added(name: str, value: object) -> bool:
     """Whether a patch has put this attribute on a module."""
-    return name in (_STATE, _REPLICATE) or isinstance(value, _Forward if name == "forward" else _Method)
+    return name in (_STATE, _REPLICATE) or _is_fused(name, value)
 
 
 def forward_name(module: nn.Module) -> str:
@@ -127,7 +142,7 @@ def state(module: nn.Module) -> Fusion | str | None:
 
 def has_foreign_forward(module: nn.Module) -> bool:
     forward = module.__dict__.get("forward")
-    if forward is None or getattr(forward, "func", None) is _forward:  # Tracing sees no subclass of a partial.
+    if forward is None or _is_fused("forward", forward):
         return False
     # Removing a hook often leaves the class's own method behind as an attribute.
     return forward != type(module).forward.__get__(module)
@@ -139,14 +154,12 @@ def apply(module: nn.Module, outcome: Fusion | str | None) -> None:
     if _STATE in attributes:
         for name in [name for name, value in attributes.items() if is_added(name, value)]:
             del attributes[name]
-    elif isinstance(attributes.get("forward"), _Forward):  # A removed wrapper has put it back.
+    elif _is_fused("forward", attributes.get("forward")):  # A removed wrapper has put it back.
         del attributes["forward"]
     if outcome is not None:
         attributes[_STATE] = outcome
     if isinstance(outcome, Fusion):
         attributes[_REPLICATE] = functools.partial(_replicate, module)
         for method in {fusion.method for fusion in outcome.chain()}:
-            if method != "forward":
-                attributes.setdefault(method, _Method(module, method))
-            elif not has_foreign_forward(module):
-                attributes[method] = _Forward(_forward, module)
+            if method not in attributes or (method == "forward" and not has_foreign_forward(module)):
+                attributes[method] = getattr(_Owner(module), method)
