@@ -9,4 +9,4 @@ kernels='^(forward|backward|_fold|gemm|row_pass|recast|largest|multiply_pairs|so
 # In the allocator's large blocks an overrun would go unseen. CUDA graphs need them: set this to 0 for those tests.
 export PYTORCH_NO_CUDA_MEMORY_CACHING="${PYTORCH_NO_CUDA_MEMORY_CACHING:-1}"
 exec compute-sanitizer --tool memcheck --target-processes all --kernel-name "regex=$kernels" \
-    --report-api-errors no --launch-timeout 0 --error-exitcode 1 "$python" -m pytest -q "$@"
+    --show-backtrace device --report-api-errors no --launch-timeout 0 --error-exitcode 1 "$python" -m pytest -q "$@"

@@ -25,7 +25,10 @@ def test_compiles_for(target, cases):
 
 
 @every_spec
-def test_new_lengths_add_no_plan(spec, triton_backend):
+def test_new_lengths_add_no_plan(spec, triton_backend, monkeypatch):
+    # An earlier test's first call would have started the plans for few rows, unseen by this one.
+    monkeypatch.setattr("fusewire.ops.linear.gpu_toolkit._compiled_problems", set())
+
     def run(length):
         inputs = spec.build((length, 9, 40), torch.float16, triton_backend.device)
         accuracy.evaluate(spec.fused, inputs, grads_for(spec, inputs))
