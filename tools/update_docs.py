@@ -15,6 +15,10 @@ INTRODUCTION = """# Results
 
 [benchmarks.md](benchmarks.md) has the method. Every ratio is from one run. Operator tables come from
 `fusewire bench` with the suite's or the operator's name, and training tables from `fusewire compare MODEL`.
+A first step takes several seconds longer where the run had to compile its kernels.
+
+The H100 tables of `llama-8b-8l`, `vit-h`, `bert-large` and `gpt2` are from an earlier revision, with slower 8-bit
+products and a gated `"fp8-all"` MLP that kept twice as much.
 """
 
 
@@ -34,23 +38,26 @@ def summary(rows: list[Row]) -> dict[str, dict[str, float]]:
 
 
 def learning(rows: list[Row]) -> tuple[tables.Table, str]:
-    """The runs of the `learning` preset side by side."""
-    runs: dict[str, Row] = {}
+    """The runs of the `learning` preset side by side, each precision beside the bfloat16 run of its own comparison."""
+    first = rows[0]["contenders"]["eager"]
+    pairs = {}
     for row in rows:
         eager = row["contenders"]["eager"]
         if row["precision"]:
-            ours = {str(figures.precision_of(row, name)): run for name, run in figures.finished(row).items()}
-            runs = {"bfloat16": eager} | ours | runs
+            pairs |= {str(figures.precision_of(row, name)): (run, eager) for name, run in figures.finished(row).items()}
         else:
-            runs["bfloat16, another seed"] = eager
-    base = runs["bfloat16"]["held_out_loss"]
-    lines = [
-        [name, str(run["layers_in_8_bits"]), f"{run['held_out_loss']:.4f}", f"{run['held_out_loss'] / base - 1:+.2%}"]
-        for name, run in runs.items()
-    ]
-    header = ["run", "layers in 8 bits", "held-out loss", "over bfloat16"]
-    note = "From fusewire compare learning with each --precision, and with --seed 1."
-    curves = plots.curves("Training loss by precision", {name: run["losses"] for name, run in runs.items()})
+            pairs["bfloat16, another seed"] = eager, first
+    lines = []
+    for name, (run, eager) in pairs.items():
+        loss, base = run["held_out_loss"], eager["held_out_loss"]
+        lines.append([name, str(run["layers_in_8_bits"]), f"{loss:.4f}", f"{base:.4f}", f"{loss / base - 1:+.2%}"])
+    header = ["run", "layers in 8 bits", "held-out loss", "bfloat16's", "difference"]
+    note = (
+        "A 71M Llama, from fusewire compare learning with each --precision, and with --seed 1."
+        " The bfloat16 runs of one seed differ too, since they do not repeat bit for bit."
+    )
+    losses = {"bfloat16": first["losses"]} | {name: run["losses"] for name, (run, _) in pairs.items()}
+    curves = plots.curves("Training loss by precision", losses)
     return tables.Table(f"Learning from scratch, {rows[0]['steps']:,} steps", header, lines, [note]), curves
 
 
