@@ -7,6 +7,7 @@ from fusewire.runtime.backends import INTERPRETING
 from tests.support.backends import NATIVE
 
 _SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "rope", "linear_cross_entropy")
+_TESTS_OF_VALUES = tuple(f"tests/{place}" for place in ("contract/test_values", "cpu", "ops", "blocks", "optim", "amp"))
 
 
 def is_costly_repeat(item):
@@ -16,8 +17,8 @@ def is_costly_repeat(item):
         return False
     interpreted, width = backend == "triton", given["shape"][-1] if isinstance(given.get("shape"), tuple) else 0
     quantized = getattr(spec, "emulation", None) is not None
-    # Tracing is the same for every instruction set.
-    if backend in NATIVE[1:] and item.originalname in ("test_opcheck", "test_compiles_without_a_graph_break"):
+    # Instruction sets differ only in their kernels' values.
+    if backend in NATIVE[1:] and not item.nodeid.startswith(_TESTS_OF_VALUES):
         return True
     return {
         "test_any_width": width in (16384, 131072) and (interpreted or quantized),
