@@ -6,25 +6,39 @@ Each repeats, at great cost, what another size or back end has just checked. A G
 from fusewire.runtime.backends import INTERPRETING
 from tests.support.backends import NATIVE
 
-_SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "rope", "linear_cross_entropy")
+_SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy")
 _TESTS_OF_VALUES = tuple(f"tests/{place}" for place in ("contract/test_values", "cpu", "ops", "blocks", "optim", "amp"))
 
 
 def is_costly_repeat(item):
     given = getattr(getattr(item, "callspec", None), "params", {})
     backend, spec = given.get("backend", given.get("kernels")), given.get("spec")
-    if backend == "triton" and not INTERPRETING:
+    on_triton = backend == "triton" or "triton_backend" in item.fixturenames
+    if on_triton and not INTERPRETING:
         return False
-    interpreted, width = backend == "triton", given["shape"][-1] if isinstance(given.get("shape"), tuple) else 0
+    width = given["shape"][-1] if isinstance(given.get("shape"), tuple) else given.get("width", 0)
     quantized = getattr(spec, "emulation", None) is not None
+    unsampled = getattr(spec, "name", _SAMPLED[0]) not in _SAMPLED
     # Instruction sets differ only in their kernels' values.
     if backend in NATIVE[1:] and not item.nodeid.startswith(_TESTS_OF_VALUES):
         return True
+    # Autograd's and the compiler's routes are the same on every back end.
+    if (
+        on_triton
+        and unsampled
+        and item.nodeid.startswith(("tests/contract/test_autograd", "tests/contract/test_compile"))
+    ):
+        return True
     return {
-        "test_any_width": width in (16384, 131072) and (interpreted or quantized),
-        "test_ordinary_shapes": interpreted and quantized and width == 768,
-        "test_random_shapes_and_strides": interpreted and getattr(spec, "name", None) not in _SAMPLED,
-        "test_compiles_without_a_graph_break": interpreted or (backend == "reference" and not given.get("dynamic")),
-        "test_500_steps_with_overflows_follow_torch": interpreted,
+        "test_any_width": (width in (16384, 131072) and (on_triton or quantized))
+        or (width == 50257 and on_triton and unsampled),
+        "test_ordinary_shapes": on_triton and quantized and width == 768,
+        "test_random_shapes_and_strides": on_triton and (unsampled or quantized),
+        "test_same_bits_on_every_run": on_triton and unsampled,
+        "test_new_lengths_add_no_plan": unsampled,
+        "test_rows_far_from_zero_do_not_cancel": on_triton and width > 1024 and given.get("name") != "layer_norm",
+        "test_compiles_without_a_graph_break": on_triton
+        or (backend == "reference" and (unsampled or not given.get("dynamic"))),
+        "test_500_steps_with_overflows_follow_torch": on_triton,
         "test_compiles_for": given.get("cases") == "all",
     }.get(item.originalname, False)
