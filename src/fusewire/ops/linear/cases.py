@@ -15,11 +15,15 @@ from fusewire.ops.spec import Input, Shape, Spec
 ERROR_BOUNDS = {"int8": 0.03, "fp8": 0.06, "fp8-all": 0.06}
 
 
+def _largest(values: Tensor, by_row: bool) -> Tensor:
+    return (values.abs().amax(-1, keepdim=True) if by_row else values.abs().amax()).clamp_min(1e-30)
+
+
 def _in_fp8(matrix: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
     """The fp8 values, and the step that they count in."""
     values = matrix.float()
-    largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().amax()
-    step = torch.exp2(torch.log2(largest.clamp_min(1e-30).double() / 448).ceil()).float()
+    largest = _largest(values, by_row)
+    step = torch.exp2(torch.log2(largest.double() / 448).ceil()).float()
     return (values / step).to(torch.float8_e4m3fn), step
 
 
@@ -31,8 +35,8 @@ def rounded(matrix: Tensor, precision: str, by_row: bool) -> Tensor:
         values, step = _in_fp8(matrix, by_row)
         return values.float() * step
     values = matrix.float()
-    largest = values.abs().amax(-1, keepdim=True) if by_row else values.abs().amax()
-    factor = torch.full_like(largest, 127) / largest.clamp_min(1e-30)
+    largest = _largest(values, by_row)
+    factor = torch.full_like(largest, 127) / largest
     return (values * factor).round() / factor
 
 

@@ -45,14 +45,22 @@ def _quantize(matrix: Tensor, limits: Tensor, format: torch.dtype) -> Quantized:
     return Quantized(F.pad(scaled, (0, padded(width) - width)).to(format).contiguous(), limits)
 
 
+def _by_row(matrix: Tensor, format: torch.dtype) -> Quantized:
+    return _quantize(matrix, _limit_of(matrix.abs(), format), format)
+
+
 def _operand(matrix: Tensor, format: torch.dtype | None, wide: bool) -> Operand:
-    quantized = None if format is None else _quantize(matrix, _limit_of(matrix.abs(), format), format)
+    quantized = None if format is None else _by_row(matrix, format)
     return Operand(matrix.contiguous() if wide else None, quantized)
 
 
-def activate(kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None) -> Operand:
+def _activation(kind: str, a: Tensor, b: Tensor | None) -> Tensor:
     value = apply(kind, a.to(widened(a)))
-    return _operand((value if b is None else value * b).to(a.dtype), format, wide=format is None)
+    return (value if b is None else value * b).to(a.dtype)
+
+
+def activate(kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None) -> Operand:
+    return _operand(_activation(kind, a, b), format, wide=format is None)
 
 
 def activate_backward(
@@ -84,12 +92,8 @@ def activate_backward(
     )
 
 
-def _in_fp8(matrix: Tensor) -> Quantized:
-    return _quantize(matrix, _limit_of(matrix.abs(), FP8), FP8)
-
-
 def gate_and_keep(kind: str, a: Tensor, b: Tensor) -> tuple[Quantized, Quantized, Quantized]:
-    return _in_fp8(a), _in_fp8(b), _in_fp8((apply(kind, a.to(widened(a))) * b).to(a.dtype))
+    return _by_row(a, FP8), _by_row(b, FP8), _by_row(_activation(kind, a, b), FP8)
 
 
 def kept_gate_backward(
@@ -100,7 +104,7 @@ def kept_gate_backward(
     value = apply(kind, x)
     da, db = _through(kind, g * y, x), g * value
     # Rounding has raised some of a and b, so their product might no longer fit in float16.
-    return _in_fp8(da.to(dtype)), _in_fp8(db.to(dtype)), _in_fp8(value * y) if activation else None
+    return _by_row(da.to(dtype), FP8), _by_row(db.to(dtype), FP8), _by_row(value * y, FP8) if activation else None
 
 
 def quantize_tensor(matrix: Tensor, format: torch.dtype, limit: Tensor | None = None) -> Quantized:
