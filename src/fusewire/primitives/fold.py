@@ -8,7 +8,7 @@ import functools
 import triton
 import triton.language as tl
 
-from fusewire.primitives.overlap import early_start, follow, overlaps
+from fusewire.primitives.overlap import follow, follower
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch, kernel
 
@@ -54,8 +54,7 @@ def fold_plan(device: int, first: int, second: int) -> tuple[Launch, int]:
     """The launch, which takes the partial sums, both gradients and the row count, and its number of programs."""
     total = first + second
     block = min(triton.next_power_of_2(total), 8 if total <= 2048 else 32)
-    gpu = devices.gpu(device)
     # Only narrow rows have many programs, and so many partial sums.
     rows = 1024 if total <= 64 else 256
-    launch = Launch(_fold, first, second, rows, block, overlaps(gpu), num_warps=8, **early_start(gpu))
+    launch = follower(devices.gpu(device), _fold, first, second, rows, block, num_warps=8)
     return launch, -(-total // block)

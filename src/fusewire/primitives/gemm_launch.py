@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewire.primitives import gemm_plans
 from fusewire.primitives.gemm import gemm
 from fusewire.primitives.gemm_plans import Plan, Problem
-from fusewire.primitives.overlap import early_start, overlaps
+from fusewire.primitives.overlap import follower
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Described, Launch
 
@@ -32,8 +32,7 @@ def _planned(gpu: devices.Gpu, problem: Problem, most_rows: int, plan: Plan) -> 
             Described(1, problem.b_stride, [plan.n, plan.k] if problem.b_k_major else [plan.k, plan.n]),
             *(Described(place, problem.n, [plan.m, plan.n // plan.slices]) for place in (5, 6, 7)),
         ]
-    options = {"num_warps": plan.warps, "num_stages": plan.stages, **early_start(gpu)}
-    launch = Launch(gemm, problem, plan, overlaps(gpu), described=described, **options)
+    launch = follower(gpu, gemm, problem, plan, described=described, num_warps=plan.warps, num_stages=plan.stages)
     return _Planned(most_rows, launch, plan.m, -(-problem.n // plan.n), plan.residents * gpu.processors or 2**31 - 1)
 
 

@@ -7,15 +7,18 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from fusewire.runtime.devices import Gpu
+from fusewire.runtime.launch import Launch
 
 
 def overlaps(gpu: Gpu) -> bool:
     return gpu.capability >= 90
 
 
-def early_start(gpu: Gpu) -> dict[str, Any]:
-    """The launch options of a kernel that calls `follow` before it touches memory."""
-    return {"launch_pdl": True} if overlaps(gpu) else {}
+def follower(gpu: Gpu, kernel: Any, *constants: object, **options: Any) -> Launch:
+    """The launch of a kernel that calls `follow` before it touches memory. Its last constant, OVERLAP, is added."""
+    if overlaps(gpu):
+        options["launch_pdl"] = True
+    return Launch(kernel, *constants, overlaps(gpu), **options)
 
 
 @triton.jit

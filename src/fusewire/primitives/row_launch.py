@@ -1,5 +1,6 @@
 """Starting a row kernel: its grid, and the extra launch that long rows need."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewire.primitives.fold import fold_plan
+from fusewire.primitives.overlap import follower
 from fusewire.primitives.tiling import Tiling
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch
@@ -16,6 +18,7 @@ class RowLaunch:
     """A row kernel, whose last pointer is `sums_ptr`, first scalar `rows`, and first constants `T, COLLECT`.
 
     `terms` is the number of sums that it takes along each row, or of maxima if `combine` is `torch.amax`.
+    With `follows` it is started as an `overlap.follower`.
     """
 
     def __init__(
@@ -26,17 +29,19 @@ class RowLaunch:
         *constants: object,
         terms: int,
         combine: Callable[[Tensor, int], Tensor] = torch.sum,
-        **options: Any,
+        follows: bool = False,
     ) -> None:
         self._device = device
         self._tile_rows = tiling.rows
         self._segments = tiling.segments
         self._terms = terms
         self._combine = combine
-        resident = devices.gpu(device).processors * tiling.residents
+        gpu = devices.gpu(device)
+        resident = gpu.processors * tiling.residents
         self._most_walkers = max(1, resident // tiling.segments) if resident else 2**31 - 1
-        self._collect = Launch(kernel, tiling, True, *constants, num_warps=tiling.warps, **options)
-        self._apply = Launch(kernel, tiling, False, *constants, num_warps=tiling.warps, **options)
+        launch: Callable[..., Launch] = functools.partial(follower, gpu) if follows else Launch
+        self._collect = launch(kernel, tiling, True, *constants, num_warps=tiling.warps)
+        self._apply = launch(kernel, tiling, False, *constants, num_warps=tiling.warps)
 
     def compile_with(self, other: "RowLaunch") -> None:
         """Whichever of the two starts first compiles both."""

@@ -51,6 +51,10 @@ def _available(index: int) -> tuple[str | None, ...]:
 _known_available = functools.cache(_available)
 
 
+def has_fp8_cores(tensor: Tensor) -> bool:
+    return tensor.is_cuda and "fp8" in _known_available(tensor.get_device())
+
+
 def has_wide_products(tensor: Tensor) -> bool:
     """Whether torch can write a product of this tensor's 16-bit dtype in float32."""
     return tensor.is_cuda and _is_ampere_or_later(tensor.get_device())

@@ -88,7 +88,7 @@ def backward(
     need_hidden, need_weights = any(needs[:4]), need_a or need_b
     has_slope = format is None and w_b is None
     recompute = need_out and hidden8 is None and not has_slope
-    dx = dw_a = dbias_a = dw_b = dw_out = None
+    dw_out = None
 
     with disabled(dy):
         grad, _, dbias_out, _ = kit.activate_backward(
@@ -137,16 +137,34 @@ def backward(
             dw_out = layer.weight_gradient(kit, grad, Operand(value, None), w_out, dtype)
         del value, grad
 
-        if need_x:
-            dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)
-            if w_b is not None:
-                dx = layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx)
-            dx = with_leading(dx, dy)
+        x = None
         if need_weights:
             x = Operand(None, Quantized.restored(x8, x_limits, format)) if all_fp8 else Operand(as_rows(input), None)
-            dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if need_a else None
-            dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if need_b else None
+        dx, dw_a, dw_b = _first_layers_backward(kit, dy, da, db, x, w_a, w_b, limits, needs)
     return dx, dw_a, dbias_a, dw_b, dw_out, dbias_out
+
+
+def _first_layers_backward(
+    kit: Toolkit,
+    dy: Tensor,
+    da: Operand,
+    db: Operand,
+    x: Any,
+    w_a: Tensor,
+    w_b: Any,
+    limits: Sequence[Any],
+    needs: Sequence[bool],
+) -> Tensors:
+    """The gradients of the input and of the weights that read it."""
+    dx, dtype = None, dy.dtype
+    if needs[0]:
+        dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)
+        if w_b is not None:
+            dx = layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx)
+        dx = with_leading(dx, dy)
+    dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if needs[1] else None
+    dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if needs[3] else None
+    return dx, dw_a, dw_b
 
 
 def _kept_gate_backward(
@@ -158,7 +176,6 @@ def _kept_gate_backward(
         saved.clear()
     need_x, need_a, _, need_b, need_out, _ = needs
     a, b, dtype = Quantized.restored(a, a_limits, FP8), Quantized.restored(b, b_limits, FP8), dy.dtype
-    dx = dw_a = dw_b = dw_out = None
     grad = kit.activate("identity", as_rows(dy), None, FP8)
     if not (need_x or need_a or need_b):
         a, b = (kit.dequantize(kept, w_out.shape[1], widened(dy)) for kept in (a, b))
@@ -168,14 +185,8 @@ def _kept_gate_backward(
     dhidden = layer.input_gradient(kit, grad, w_out, limits[2], dtype)
     da, db, hidden = (Operand(None, found) for found in kit.kept_gate_backward(kind, dhidden, a, b, need_out))
     del dhidden, a, b
-    if need_out:
-        dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype)
+    dw_out = layer.weight_gradient(kit, grad, hidden, w_out, dtype) if need_out else None
     del hidden, grad
-    if need_x:
-        dx = layer.input_gradient(kit, da, w_a, limits[0], dtype)
-        dx = with_leading(layer.input_gradient(kit, db, w_b, limits[1], dtype, addend=dx), dy)
-    if need_a or need_b:
-        x = Operand(None, Quantized.restored(x8, x_limits, FP8))
-        dw_a = layer.weight_gradient(kit, da, x, w_a, dtype) if need_a else None
-        dw_b = layer.weight_gradient(kit, db, x, w_b, dtype) if need_b else None
+    x = Operand(None, Quantized.restored(x8, x_limits, FP8)) if need_a or need_b else None
+    dx, dw_a, dw_b = _first_layers_backward(kit, dy, da, db, x, w_a, w_b, limits, needs)
     return dx, dw_a, None, dw_b, dw_out, None

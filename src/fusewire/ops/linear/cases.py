@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
 from fusewire.ops.spec import Input, Shape, Spec
+from fusewire.runtime.precisions import has_fp8_cores
 
 # Relative error against float64 of one layer's output and gradients, on Gaussian inputs.
 ERROR_BOUNDS = {"int8": 0.03, "fp8": 0.06, "fp8-all": 0.06}
@@ -45,8 +46,7 @@ def _product(x: Tensor, weight: Tensor, precision: str) -> Tensor:
 
     fp8 tensor cores cut their sums short, which can tip a later rounding. Where there are some, cuBLAS uses them too.
     """
-    has_cores = x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device) >= (8, 9)
-    if precision == "int8" or not has_cores or not x.numel() or not weight.numel():
+    if precision == "int8" or not has_fp8_cores(x) or not x.numel() or not weight.numel():
         return rounded(x, precision, True) @ rounded(weight, precision, False).T
     outputs, inputs = weight.shape
     a, a_step = _in_fp8(F.pad(x.reshape(-1, inputs), (0, -inputs % 16)).contiguous(), True)

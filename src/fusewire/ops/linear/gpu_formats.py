@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from fusewire.ops.linear.toolkit import Quantized
-from fusewire.primitives.overlap import early_start, overlaps
+from fusewire.primitives.overlap import follower
 from fusewire.primitives.recast import largest, multiply_pairs, recast
 from fusewire.runtime import devices
 from fusewire.runtime.backends import INTERPRETING
@@ -20,8 +20,7 @@ _LARGEST_PROGRAMS, _LARGEST_BLOCK = 4 if INTERPRETING else 512, 8192
 
 
 def _launch(device: int, kernel: Any, warps: int, *constants: object) -> Launch:
-    gpu = devices.gpu(device)
-    return Launch(kernel, *constants, overlaps(gpu), num_warps=warps, **early_start(gpu))
+    return follower(devices.gpu(device), kernel, *constants, num_warps=warps)
 
 
 @functools.cache

@@ -8,7 +8,6 @@ from torch import Tensor
 from fusewire.ops.linear import passes, reference_toolkit
 from fusewire.ops.linear.toolkit import Gradients, Quantized
 from fusewire.primitives import row_plans
-from fusewire.primitives.overlap import early_start, overlaps
 from fusewire.primitives.row_launch import RowLaunch
 from fusewire.primitives.row_pass import row_pass
 from fusewire.primitives.tiling import Tiling
@@ -19,10 +18,7 @@ _ABSENT = (None, None)
 
 
 def _row_launch(device: int, tiling: Tiling, kind: str, quantizes: bool) -> RowLaunch:
-    gpu = devices.gpu(device)
-    return RowLaunch(
-        row_pass, device, tiling, kind, overlaps(gpu), terms=3 * quantizes, combine=torch.amax, **early_start(gpu)
-    )
+    return RowLaunch(row_pass, device, tiling, kind, terms=3 * quantizes, combine=torch.amax, follows=True)
 
 
 @functools.cache
