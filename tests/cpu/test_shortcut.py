@@ -32,7 +32,7 @@ _UNUSUAL = {
     "x": [[1.0], torch.ones(()), torch.ones(0, 4), torch.ones(4, 4).T, torch.ones(2, 5), torch.ones(2, 4).to_sparse()],
     "shape": [(4.0,), 2**70, (2, 4), (), "4", None],
     "weight": [None, torch.ones(1, 4), torch.ones(8)[::2], torch.ones(4).half(), torch.ones(4, device="meta")],
-    "bias": [torch.ones(3), 0.0],
+    "bias": [torch.ones(3), 0.0, torch._neg_view(torch.ones(4))],
     "eps": [None, -1.0, float("nan"), float("inf")],
 }
 
@@ -42,6 +42,12 @@ def test_it_declines_an_unusual_argument(name, cpu_backend):
     assert try_norm(**_PLAIN) is not None
     for value in _UNUSUAL[name]:
         assert try_norm(**_PLAIN | {name: value}) is None
+
+
+def test_a_negated_view_as_the_incoming_gradient(cpu_backend):
+    x, dy = torch.randn(2, 4, requires_grad=True), torch.randn(2, 4)
+    found, expected = (torch.autograd.grad(try_norm(**_PLAIN | {"x": x}), x, g) for g in (torch._neg_view(dy), -dy))
+    torch.testing.assert_close(found, expected)
 
 
 def test_it_declines_under_autocast_and_another_back_end(cpu_backend):

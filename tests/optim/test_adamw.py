@@ -39,6 +39,22 @@ def test_the_update_is_torchs(settings, backend):
     assert_close(optimizers[0].grad_norm, torch.nn.utils.get_total_norm([param.grad for param in ours]))
 
 
+def test_a_gradient_that_is_a_negated_view_keeps_its_sign(backend):
+    def train(optimizer_class):
+        param = torch.ones(1, device=backend.device, requires_grad=True)
+        optimizer = optimizer_class([param], 0.1)
+        for conjugates in (False, True):
+            optimizer.zero_grad()
+            z = torch.complex(torch.ones_like(param), param)
+            ((z.conj() if conjugates else z) * (1 + 2j)).real.sum().backward()
+            assert param.grad.is_neg() == conjugates
+            optimizer.step()
+        return param, optimizer.state[param]["exp_avg"]
+
+    with backend.proves_kernels_ran(2):
+        assert_close(train(fw.optim.AdamW), train(torch.optim.AdamW))
+
+
 def test_groups_a_scheduler_absent_gradients_and_a_late_group(backend):
     def train(optimizer_class):
         params = parameters(backend.device)

@@ -37,6 +37,13 @@ def test_tied_parameters_count_once(backend):
     torch.testing.assert_close(param.grad, torch.full_like(param, 0.5))
 
 
+def test_a_gradient_that_is_a_negated_view():
+    param = torch.zeros(4, requires_grad=True)
+    param.grad = torch._neg_view(torch.ones(4))
+    assert fw.optim.clip_grad_norm_(param, 1.0) == 2
+    torch.testing.assert_close(param.grad, torch.full_like(param, -0.5))
+
+
 def test_error_if_nonfinite(backend):
     with pytest.raises(RuntimeError, match="non-finite"):
         clipped(fw.optim.clip_grad_norm_, backend.device, 1.0, 2, True, spoil=torch.nan)

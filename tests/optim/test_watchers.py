@@ -34,4 +34,5 @@ def test_other_forms_are_noticed():
     same = watchers.watch_forms([x, x.clone()])
     assert same([x, torch.ones(3, 3)])
     assert not any(same([x, other]) for other in (x.T, x[:2], x.half(), x.to_sparse(), torch.nn.Parameter(x)))
+    assert not same([x, torch._neg_view(x)])
     assert not same([x])

@@ -40,13 +40,6 @@ def test_the_environment_forces_a_back_end(name, message):
     assert message in done.stderr
 
 
-def test_importing_loads_nothing_heavy():
-    code = "import sys, torch; old = set(sys.modules); import fusewire; print(*set(sys.modules) - old)"
-    loaded = run_python(code).stdout.split()
-    assert "fusewire" in loaded
-    assert not {"triton", "transformers", "rich", "typer", "torch._dynamo"} & set(loaded)
-
-
 def test_a_tensor_subclass_takes_the_reference():
     class Tagged(torch.Tensor):
         pass

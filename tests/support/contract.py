@@ -63,6 +63,10 @@ def _offset(tensor):
     return tensor.new_full((tensor.numel() + 2,), torch.nan)[1:-1].view(tensor.shape).copy_(tensor)
 
 
+def _negated(tensor):
+    return torch._neg_view(-tensor)
+
+
 def _expanded(tensor):
     return tensor[:1].expand_as(tensor)
 
@@ -74,6 +78,7 @@ LAYOUTS = {
     "padded": _padded,
     "offset": _offset,
     "expanded": _expanded,
+    "negated": _negated,
 }
 
 

@@ -41,7 +41,9 @@ def local(tensor: Any) -> Tensor:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one run of memory, in any order."""
+    """Whether the elements fill one run of memory, in any order, and with the signs that they have there."""
+    if tensor.is_neg():
+        return False
     if tensor.is_contiguous():
         return True
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
@@ -54,7 +56,7 @@ def kernels_for(tensor: Tensor, dense: bool = True) -> Any:
     elif type(tensor) not in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling():
         obstacle = "tensor subclasses and torch.compile need the reference"
     elif not dense:
-        obstacle = "a tensor has gaps in memory"
+        obstacle = "a tensor has gaps in memory, or is a negated view"
     backend = backends.choose(tensor, obstacle)
     if backend == "reference":
         return reference
@@ -82,6 +84,7 @@ def is_uniform(tensors: Sequence[Tensor]) -> bool:
         and len(set(map(get_dtype, tensors))) == 1
         and len(set(map(Tensor.get_device, tensors))) == 1
         and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
     )
 
 

@@ -25,7 +25,7 @@ def watch_addresses(tensors: list[Tensor]) -> Callable[[], bool]:
 
 
 def watch_forms(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """Returns a function that says whether other tensors have these ones' types, dtypes, shapes and strides."""
+    """Returns a function that says whether other tensors have these ones' types, dtypes, shapes and layouts."""
     if all(type(tensor) is Tensor for tensor in tensors):
         try:
             guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -48,4 +48,4 @@ def _confirms(check: Callable[[], bool]) -> bool:
 def _form(tensor: Tensor) -> tuple[object, ...]:
     shard = local(tensor)
     strides = shard.stride() if shard.layout is torch.strided else None
-    return type(tensor), getattr(tensor, "placements", None), shard.dtype, shard.shape, strides
+    return type(tensor), getattr(tensor, "placements", None), shard.dtype, shard.shape, strides, shard.is_neg()

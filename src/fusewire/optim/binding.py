@@ -21,6 +21,7 @@ def _in_layout_of(param: Tensor, tensor: Tensor) -> Tensor:
     """`tensor`, or if it must be, a copy with the parameter's dtype, device and order in memory."""
     shard, other = local(param), local(tensor)
     same_order = shard.stride() == other.stride() or (shard.is_contiguous() and other.is_contiguous())
+    same_order &= not other.is_neg()
     if other.dtype is shard.dtype and other.device == shard.device and (same_order or not batches.is_dense(shard)):
         return tensor
     return torch.empty_like(param).copy_(tensor)

@@ -17,6 +17,7 @@ from fusewire.runtime.internals import (
     keeps_graph,
     needs_plain_operations,
 )
+from fusewire.runtime.tensors import with_true_signs
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -88,6 +89,7 @@ class Operator:
         kernels = self._kernels.get(backend) or self.kernels(backend)
         if variant is not None:
             kernels = variant(kernels)
+        tensors = with_true_signs(tensors)
         if differentiable and torch.is_grad_enabled():
             return self._apply(kernels, options, *tensors)
         return kernels.forward(*tensors, *options)
@@ -141,7 +143,7 @@ class Operator:
             return outputs
 
         def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return None, None, *differentiate(ctx, ctx.kernels, ctx.needs_input_grad[2:], grads)
+            return None, None, *differentiate(ctx, ctx.kernels, ctx.needs_input_grad[2:], with_true_signs(grads))
 
         name = "Fused" + self.name.title().replace("_", "")
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

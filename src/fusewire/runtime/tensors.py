@@ -31,6 +31,14 @@ def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def with_true_signs(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Kernels read memory. A view such as `z.conj().imag` holds the opposite values there, and a flag that says so."""
+    for tensor in tensors:
+        if tensor is not None and tensor.is_neg():
+            return tuple(None if each is None else each.resolve_neg() for each in tensors)
+    return tensors
+
+
 def zero_all(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None:

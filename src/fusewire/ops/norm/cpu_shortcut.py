@@ -39,7 +39,7 @@ def _backward(ctx: Any, dy: Tensor) -> Tensors:
             return reference.normalize(x, None, weight, bias, None, width, 1, center, eps, 0.0, 0.0, dy.dtype, None)[0]
 
         return *reference_gradients(formula, saved, needs[:3], dy), None
-    x, weight = x.contiguous(), weight.contiguous()
+    x, weight, dy = x.contiguous(), weight.contiguous(), dy.resolve_neg() if dy.is_neg() else dy
     dx = _empty_like(x) if needs[0] else None
     dweight = _empty_like(weight) if needs[1] else None
     dbias = _empty_like(bias) if needs[2] else None
@@ -67,6 +67,7 @@ def try_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, center: bool)
         and type(eps) is float
         and 0 <= eps < math.inf
         and not (dispatch_modes() or any_autocast() or needs_plain_operations())
+        and not (x.is_neg() or weight.is_neg() or (bias is not None and bias.is_neg()))
         and native.kernels.is_plain_norm(x, weight, bias, width)
     ):
         return None
