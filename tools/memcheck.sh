@@ -5,8 +5,8 @@ python=$1
 shift
 
 # torch's own kernels are left out, which would take most of the time.
-kernels='^(forward|backward|_fold|gemm|row_pass|recast|largest|multiply_pairs|softmax|rope)$'
+kernels=$(grep -rh -A1 '^@kernel' "$(dirname "$0")/../src" --include='*.py' | sed -n 's/^def \(\w*\).*/\1/p' | paste -sd'|')
 # In the allocator's large blocks an overrun would go unseen. CUDA graphs need them: set this to 0 for those tests.
 export PYTORCH_NO_CUDA_MEMORY_CACHING="${PYTORCH_NO_CUDA_MEMORY_CACHING:-1}"
-exec compute-sanitizer --tool memcheck --target-processes all --kernel-name "regex=$kernels" \
-    --show-backtrace device --report-api-errors no --launch-timeout 0 --error-exitcode 1 "$python" -m pytest -q "$@"
+exec compute-sanitizer --tool memcheck --target-processes all --kernel-name "regex=^($kernels)\$" \
+    --show-backtrace no --report-api-errors no --launch-timeout 0 --error-exitcode 1 "$python" -m pytest -q "$@"
