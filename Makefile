@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+# pip would compile on one core. Some packages ship files that are not meant to compile.
+COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-all lint docs sanitize neon installation
@@ -45,8 +47,10 @@ $(VENV)/.torch:
 
 $(VENV)/.demo: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[transformers]'
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[dev]'
+	$(COMPILE)
 	touch $@ $(VENV)/.demo

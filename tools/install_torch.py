@@ -10,7 +10,7 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 def install(*arguments: str, quiet: bool = False) -> bool:
-    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
     return subprocess.run(command, capture_output=quiet).returncode == 0
 
 

@@ -16,7 +16,8 @@ def is_costly_repeat(item):
     on_triton = backend == "triton" or "triton_backend" in item.fixturenames
     if on_triton and not INTERPRETING:
         return False
-    width = given["shape"][-1] if isinstance(given.get("shape"), tuple) else given.get("width", 0)
+    shape = given["shape"] if isinstance(given.get("shape"), tuple) else (1, given.get("width", 0))
+    width, products = shape[-1], getattr(spec, "products", 0)
     quantized = getattr(spec, "emulation", None) is not None
     unsampled = getattr(spec, "name", _SAMPLED[0]) not in _SAMPLED
     # Instruction sets differ only in their kernels' values.
@@ -30,8 +31,11 @@ def is_costly_repeat(item):
     ):
         return True
     return {
-        "test_any_width": (width in (16384, 131072) and (on_triton or quantized))
-        or (width == 50257 and on_triton and unsampled),
+        "test_any_width": (width in (16384, 131072) and (on_triton or products))
+        or (width == 50257 and unsampled and (on_triton or quantized))
+        or (on_triton and products and shape[0] > 130),
+        "test_any_strides": on_triton and products and unsampled,
+        "test_opcheck": quantized and unsampled and spec.name != "swiglu_mlp.fp8-all",
         "test_ordinary_shapes": on_triton and quantized and width == 768,
         "test_random_shapes_and_strides": on_triton and (unsampled or quantized),
         "test_same_bits_on_every_run": on_triton and unsampled,
