@@ -15,10 +15,11 @@ INTRODUCTION = """# Results
 
 [benchmarks.md](benchmarks.md) has the method. Every ratio is from one run. Operator tables come from
 `fusewire bench` with the suite's or the operator's name, and training tables from `fusewire compare MODEL`.
-A first step takes several seconds longer where the run had to compile its kernels.
+A first step takes up to 12 s longer where the run had to compile its kernels. Where the host is the limit, as for
+`gpt2` and a batch of 1×512, times differ by a fifth between hosts.
 
-The H100 tables of `llama-8b-8l`, `vit-h`, `bert-large` and `gpt2` are from an earlier revision, with slower 8-bit
-products and a gated `"fp8-all"` MLP that kept twice as much.
+All H100 tables are of the present kernels. Those of single operators, LoRA, varying lengths and the runs of 50 steps
+or more were taken without the check for negated views, which costs the host about a microsecond a call.
 """
 
 
