@@ -6,6 +6,8 @@ import os
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import fusewire as fw
 from tests.support import models
@@ -56,6 +58,76 @@ def test_one_compilation_serves_every_block(family):
     model(**models.tokens())
     assert len(blocks) > len(graphs) == 1
     assert "fusewire" in graphs[0].code or fw.explain(model).backends["cpu"].startswith("the reference")
+
+
+def backward_graph_of_a_block(model, blocks, batch):
+    """Compiles the blocks and checks their gradients. Returns the operations of a block's backward pass."""
+    expected, graphs = models.loss_and_gradients(model, batch), []
+
+    def record(graph, _):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    fw.patch(model)
+    for block in blocks:
+        block.compile(
+            fullgraph=True, backend=aot_autograd(fw_compiler=lambda g, _: make_boxed_func(g), bw_compiler=record)
+        )
+    torch.testing.assert_close(models.loss_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-5)
+    return list(graphs[0].graph.nodes)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_compiled_norms_add_the_residuals_gradient_themselves(family, frozen, fastest):
+    if fastest.name == "reference":
+        pytest.skip("needs kernels")
+    model = models.language_model(family, use_cache=False).to(fastest.device)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not (frozen and ("norm" in name or "ln_" in name)))
+    nodes = backward_graph_of_a_block(model, blocks_of(model), models.tokens(fastest.device))
+    norms = [node for node in nodes if node.target is torch.ops.fusewire.norm_backward.default]
+    assert [norm.args[3] is not None for norm in norms] == [True, True]
+    assert not any("zeros" in str(node.target) for node in nodes)
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+        self.first, self.second, self.layer = torch.nn.LayerNorm(16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = x * 1
+        y = self.layer(self.first(x))
+        if self.case == "hook":
+            x.register_hook(torch.neg)
+        if self.case == "changed":
+            x.mul_(2)
+        stream = y if self.case == "no residual" else x
+        branch = self.layer(x) if self.case == "norm unused" else y
+        total = stream + branch
+        return self.second(total) * x
+
+
+@pytest.mark.parametrize("case", ["plain", "hook", "no residual", "norm unused", "changed"])
+def test_a_compiled_residual_has_the_right_gradient_or_raises(case, fastest):
+    plain = models.disturbed(Residual(case)).to(fastest.device)
+    patched = fw.patch(copy.deepcopy(plain))
+    assert "add + norm" in fw.explain(patched).fused[""]
+    torch.compiler.reset()
+    patched.compile(backend="aot_eager", fullgraph=True)
+    x = torch.randn(5, 2, 16, device=fastest.device, requires_grad=True)
+
+    def gradients(module):
+        return torch.autograd.grad(module(x.transpose(0, 1)).square().sum(), [x, module.layer.weight])
+
+    if case == "changed":
+        with pytest.raises(RuntimeError, match="inplace"):
+            gradients(patched)
+    else:
+        torch.testing.assert_close(gradients(patched), gradients(plain), rtol=1e-4, atol=1e-3)
 
 
 def trainer(family, precision, **config):

@@ -14,7 +14,7 @@ from fusewire.patching.flow import Flow
 from fusewire.patching.fusion import Fusion, LeaveAlone
 from fusewire.patching.mlps import MlpFusion
 from fusewire.patching.norms import NormFusion
-from fusewire.patching.rewrite import FEEDS_READER, FLOW, ROPE, Rewrite
+from fusewire.patching.rewrite import ADD_NORM, FEEDS_READER, FLOW, ROPE, Rewrite
 from fusewire.patching.source import redecorated, source_of, undecorated
 from fusewire.patching.survey import Survey
 
@@ -52,6 +52,7 @@ class BlockFusion(Fusion):
         self.rotations = _rotations(self._forward)
         roles = self.roles | dict.fromkeys(self.rotations, "rotation")
         self.rewritten = _rewritten(self._forward, tuple(sorted(roles.items())))
+        self.adds = self.rewritten is not None and ADD_NORM in self.rewritten.fused
         self._function = None
         if self.rewritten is not None:
             function = self.rewritten.function

@@ -30,6 +30,7 @@ class Flow:
         self._module = module
         # A sum, the name of the norm that has been applied to it in advance, and the result.
         self._normalized: tuple[Tensor, str, Tensor] | None = None
+        self._forked_input: Tensor | None = None
         self._forked: Tensor | None = None
         self._projected: dict[str, tuple[Tensor, int | None, Tensor]] = {}
 
@@ -37,7 +38,7 @@ class Flow:
         self, left: Any, right: Any, norm: str | None, reader: Reader, dropouts: tuple[str | None, str | None]
     ) -> Any:
         """`left + right`, each after its dropout, in the pass of the norm that comes next."""
-        left, right = forks.follow(left), forks.follow(right)
+        left, right = self._follow(left), self._follow(right)
         fused = self._norm_for(norm, left) if norm is not None and self._are_alike(left, right) else None
         dropout, probability = dropouts[0] or dropouts[1], 0.0
         if dropout is not None:
@@ -70,7 +71,7 @@ class Flow:
         y, alias = fused.apply(self._module._modules[name], x, None, 0.0, dtype, feeding)  # type: ignore[arg-type]
         if alias is not None:
             forks.offer("norm", x, alias)
-            self._forked = alias
+            self._forked_input, self._forked = x, alias
         return y
 
     def project(self, names: tuple[str, ...], x: Any) -> Any:
@@ -109,6 +110,12 @@ class Flow:
             return rope(q, k, cos, sin)
         self._note(reason)
         return function(q, k, cos, sin)
+
+    def _follow(self, x: Any) -> Any:
+        """The compiler cannot trace the memory that `forks` has. It refuses a change in place of a forked tensor."""
+        if not torch.compiler.is_compiling():
+            return forks.follow(x)
+        return self._forked if self._forked is not None and x is self._forked_input else x
 
     def _call(self, name: str, x: Any) -> Any:
         return getattr(self._module, name)(x)
@@ -151,5 +158,9 @@ class Flow:
             dtype = dtype if are_products else None
         elif known is None:
             dtype = None
-        wanted = (fork or keeps_terms or precision is not None) and not torch.compiler.is_compiling()
+        if torch.compiler.is_compiling():
+            # There an alias that no add follows would cost a gradient of zeros.
+            wanted = fork and self._block.adds and torch.is_grad_enabled()
+            return dtype, Feeding(True, None) if wanted else None
+        wanted = fork or keeps_terms or precision is not None
         return dtype, Feeding(fork, FORMATS[precision], keeps_terms) if wanted else None

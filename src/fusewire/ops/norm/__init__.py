@@ -10,6 +10,7 @@ from torch import Tensor
 from fusewire.ops.norm.autograd import NORM
 from fusewire.ops.norm.cpu_shortcut import try_norm
 from fusewire.ops.norm.feeding import Feeding
+from fusewire.ops.norm.traced_fork import traced_fork
 from fusewire.runtime import checks
 from fusewire.runtime.autocast import float32_devices, in_float32
 from fusewire.runtime.dropout import draw_seed
@@ -165,6 +166,8 @@ def normalize(
     seed = draw_seed(input.device) if dropout_p else None
     stats_rows = math.prod(sizes[:start] + sizes[end:]) if stats else None
     options = (math.prod(shape), inner, center, eps, weight_offset, dropout_p, dtype, stats_rows)
+    if feeding is not None and torch.compiler.is_compiling():
+        return traced_fork(input, weight, bias, options)
     results = NORM((input, residual, weight, bias, seed), options, feeding)
     if moved is None and not stats:
         return results
