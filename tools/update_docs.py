@@ -15,7 +15,7 @@ INTRODUCTION = """# Results
 
 [benchmarks.md](benchmarks.md) has the method. Every ratio is from one run. Operator tables come from
 `fusewire bench` with the suite's or the operator's name, and training tables from `fusewire compare MODEL`.
-A first step takes up to 12 s longer where the run had to compile its kernels. Where the host is the limit, as for
+A first step takes up to 13 s longer where the run had to compile its kernels. Where the host is the limit, as for
 `gpt2` and a batch of 1×512, times differ by a fifth between hosts.
 
 All H100 tables are of the present kernels. Those of single operators, LoRA, varying lengths and the runs of 50 steps
