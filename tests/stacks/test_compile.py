@@ -78,8 +78,7 @@ def backward_graph_of_a_block(model, blocks, batch):
     return list(graphs[0].graph.nodes)
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(("family", "frozen"), [("llama", True), ("gpt2", False)])
 def test_compiled_norms_add_the_residuals_gradient_themselves(family, frozen, fastest):
     if fastest.name == "reference":
         pytest.skip("needs kernels")

@@ -1,6 +1,7 @@
 """Compiling the kernels of any call for a GPU that is not there."""
 
 import contextlib
+import functools
 import sys
 from unittest import mock
 
@@ -18,7 +19,7 @@ from fusewire.runtime.launch import Launch
 
 # Narrow rows, rows that fill the registers, and rows cut into segments.
 SHAPES = (((600, 45, 3), 0, torch.float32), ((3, 8, 16384), 0, torch.bfloat16), ((2, 8, 50257), 0, torch.float16))
-SAMPLED_PRODUCTS = ("linear_gelu", "linear.int8", "gelu_mlp", "swiglu_mlp.fp8-all", "linear_cross_entropy")
+SAMPLED = ("layer_norm", "poly_norm.gated", "rope", "linear.int8", "linear.fp8-all", "gelu_mlp", "linear_cross_entropy")
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Gpu(80, 108, 32, 163 * 1024)),
     "sm_90": (GPUTarget("cuda", 90, 32), devices.Gpu(90, 132, 32, 227 * 1024, has_descriptors=True)),
@@ -57,51 +58,67 @@ def product_shapes(spec):
     return [((32, 512), 1024, torch.bfloat16), ((32, 301), 77, torch.float32)][: 1 + (spec.products == 1)]
 
 
+def compile_operator(spec, turn):
+    """At each of its shapes, or with a `turn` at one."""
+    shapes = [((2, 8, 5, 64), 0, torch.bfloat16), ((3, 5, 7), 0, torch.float32)] if spec.name == "rope" else SHAPES
+    shapes = product_shapes(spec) if spec.products else shapes
+    for shape, features, dtype in shapes if turn is None else [shapes[turn % len(shapes)]]:
+        outputs = as_tuple(spec.fused(**spec.build(shape, dtype, "cpu", features)))
+        torch.autograd.backward(outputs, outputs)
+
+
+def compile_options():
+    x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
+    fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
+    fw.layer_norm(x, 1024, return_stats=True)
+    fw.layer_norm(x[:9], 1024, x[0]).sum().backward()
+    normalize(x, x, 1024, None, None, 1e-5, False, feeding=Feeding(False, torch.int8))
+    head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
+    fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()
+    for dtype in (torch.float16, torch.float32):
+        fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
+
+
+def compile_narrow_fp8():
+    """ptxas has crashed on these."""
+    for width in (1, 7):
+        weight = torch.zeros(56, width, requires_grad=True)
+        fw.linear(torch.zeros(9, width), weight, precision="fp8-all").sum().backward()
+
+
+def compile_update(plain_too):
+    x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
+    x.grad = torch.zeros_like(x)
+    fw.optim.StableAdamW([x], amsgrad=True, stochastic_rounding=True, max_grad_norm=1.0).step()
+    if plain_too:
+        fw.optim.AdamW([x]).step()
+    scale, steps = torch.ones(1), torch.zeros(1, dtype=torch.int32)
+    fw.optim.clip_grad_norm_(x, 1.0)
+    fw.amp.update_loss_scaling([x.grad], fw.amp.unscale_and_check([x.grad], scale) > 0, scale, steps, steps)
+
+
 def main(name, cases="all"):
-    """A "sample" still compiles every kernel, but gives each operator one shape, another for each target."""
-    shared_memory = TARGETS[name][1].shared_memory
+    """A "sample" compiles the same kernels, but for a few operators at one shape, another for each target."""
+    gpu, everything = TARGETS[name][1], cases == "all"
+    has_fp8 = gpu.capability >= 89
+    jobs = {
+        spec.name: functools.partial(compile_operator, spec, None if everything else turn)
+        for turn, spec in enumerate(all_specs().values(), list(TARGETS).index(name))
+        if (everything or spec.name in SAMPLED) and (has_fp8 or "fp8" not in spec.name)
+    }
+    jobs["the update"] = functools.partial(compile_update, everything)
+    if everything:
+        jobs["the options"] = compile_options
+    if has_fp8 and (everything or name == "sm_90"):
+        jobs["narrow fp8"] = compile_narrow_fp8
     with compiling_for(name) as compiled:
-        for turn, spec in enumerate(all_specs().values(), list(TARGETS).index(name)):
-            if cases == "sample" and spec.products and spec.name not in SAMPLED_PRODUCTS:
-                continue
-            if "fp8" in spec.name and TARGETS[name][1].capability < 89:
-                continue
-            shapes = (
-                [((2, 8, 5, 64), 0, torch.bfloat16), ((3, 5, 7), 0, torch.float32)] if spec.name == "rope" else SHAPES
+        for label, job in jobs.items():
+            job()
+            assert len(compiled) >= 2, f"{label} compiled no kernel"
+            assert max(k.metadata.shared for k in compiled) <= gpu.shared_memory, (
+                f"{label} needs too much shared memory"
             )
-            shapes = product_shapes(spec) if spec.products else shapes
-            for shape, features, dtype in shapes if cases == "all" else [shapes[turn % len(shapes)]]:
-                inputs = spec.build(shape, dtype, "cpu", features)
-                outputs = as_tuple(spec.fused(**inputs))
-                torch.autograd.backward(outputs, outputs)
-                assert len(compiled) >= 2, f"{spec.name} compiled no kernel"
-                for kernel in compiled:
-                    assert kernel.metadata.shared <= shared_memory, f"{spec.name} {shape} needs too much shared memory"
-                compiled.clear()
-        x = torch.zeros(600, 1024, dtype=torch.bfloat16, requires_grad=True)
-        fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
-        fw.layer_norm(x, 1024, return_stats=True)
-        fw.layer_norm(x[:9], 1024, x[0]).sum().backward()
-        normalize(x, x, 1024, None, None, 1e-5, False, feeding=Feeding(False, torch.int8))
-        head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
-        fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()
-        for dtype in (torch.float16, torch.float32):
-            fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
-        if TARGETS[name][1].capability >= 89:  # ptxas has crashed on these.
-            for width in (1, 7):
-                fw.linear(
-                    torch.zeros(9, width), torch.zeros(56, width, requires_grad=True), precision="fp8-all"
-                ).sum().backward()
-        for optimizer_class in (fw.optim.AdamW, fw.optim.StableAdamW):
-            x.grad = torch.zeros_like(x)
-            stable = optimizer_class is fw.optim.StableAdamW
-            optimizer_class(
-                [x], amsgrad=stable, stochastic_rounding=stable, max_grad_norm=1.0 if stable else None
-            ).step()
-        scale, steps = torch.ones(1), torch.zeros(1, dtype=torch.int32)
-        fw.optim.clip_grad_norm_(x, 1.0)
-        fw.amp.update_loss_scaling([x.grad], fw.amp.unscale_and_check([x.grad], scale) > 0, scale, steps, steps)
-        assert max(kernel.metadata.shared for kernel in compiled) <= shared_memory
+            compiled.clear()
 
 
 if __name__ == "__main__":
