@@ -44,6 +44,7 @@ def test_importing_loads_nothing_heavy_and_does_not_start_cuda():
     )
     started, *loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert started == "False"
+    assert "fusewire" in loaded
     heavy = ("triton", "transformers", "sympy", "rich", "typer", "torch._dynamo", "torch._inductor", "fusewire.bench")
     assert [name for name in loaded if name.startswith(heavy)] == []
 

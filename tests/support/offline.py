@@ -58,13 +58,16 @@ def product_shapes(spec):
     return [((32, 512), 1024, torch.bfloat16), ((32, 301), 77, torch.float32)][: 1 + (spec.products == 1)]
 
 
-def compile_operator(spec, turn):
-    """At each of its shapes, or with a `turn` at one."""
+def shapes_of(spec, turn):
+    """All of an operator's shapes, or with a `turn` one."""
     shapes = [((2, 8, 5, 64), 0, torch.bfloat16), ((3, 5, 7), 0, torch.float32)] if spec.name == "rope" else SHAPES
     shapes = product_shapes(spec) if spec.products else shapes
-    for shape, features, dtype in shapes if turn is None else [shapes[turn % len(shapes)]]:
-        outputs = as_tuple(spec.fused(**spec.build(shape, dtype, "cpu", features)))
-        torch.autograd.backward(outputs, outputs)
+    return shapes if turn is None else [shapes[turn % len(shapes)]]
+
+
+def compile_operator(spec, shape, features, dtype):
+    outputs = as_tuple(spec.fused(**spec.build(shape, dtype, "cpu", features)))
+    torch.autograd.backward(outputs, outputs)
 
 
 def compile_options():
@@ -102,9 +105,10 @@ def main(name, cases="all"):
     gpu, everything = TARGETS[name][1], cases == "all"
     has_fp8 = gpu.capability >= 89
     jobs = {
-        spec.name: functools.partial(compile_operator, spec, None if everything else turn)
+        f"{spec.name} {shape}": functools.partial(compile_operator, spec, shape, features, dtype)
         for turn, spec in enumerate(all_specs().values(), list(TARGETS).index(name))
         if (everything or spec.name in SAMPLED) and (has_fp8 or "fp8" not in spec.name)
+        for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
     jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
