@@ -52,7 +52,6 @@ class BlockFusion(Fusion):
         self.rotations = _rotations(self._forward)
         roles = self.roles | dict.fromkeys(self.rotations, "rotation")
         self.rewritten = _rewritten(self._forward, tuple(sorted(roles.items())))
-        self.adds = self.rewritten is not None and ADD_NORM in self.rewritten.fused
         self._function = None
         if self.rewritten is not None:
             function = self.rewritten.function
@@ -63,6 +62,10 @@ class BlockFusion(Fusion):
 
             with_flow.__name__, with_flow.__qualname__ = self._forward.__name__, self._forward.__qualname__
             self._function = redecorated(self._forward, with_flow)
+
+    @property
+    def adds(self) -> bool:
+        return self.rewritten is not None and ADD_NORM in self.rewritten.fused
 
     def __getstate__(self) -> dict[str, Any]:
         """Functions are made anew when a copy is loaded, from the source that is installed there."""

@@ -166,7 +166,7 @@ def normalize(
     seed = draw_seed(input.device) if dropout_p else None
     stats_rows = math.prod(sizes[:start] + sizes[end:]) if stats else None
     options = (math.prod(shape), inner, center, eps, weight_offset, dropout_p, dtype, stats_rows)
-    if feeding is not None and torch.compiler.is_compiling():
+    if feeding is not None and feeding.fork and torch.compiler.is_compiling():
         return traced_fork(input, weight, bias, options)
     results = NORM((input, residual, weight, bias, seed), options, feeding)
     if moved is None and not stats:

@@ -23,7 +23,7 @@ class Feeding:
 
     def __init__(self, fork: bool, format: torch.dtype | None, keeps_terms: bool = False) -> None:
         self.keeps_terms = keeps_terms
-        self._fork = fork
+        self.fork = fork
         self._format = format
         self._quantized: Quantized | None = None
 
@@ -40,7 +40,7 @@ class Feeding:
         else:
             self._quantized = Quantized.empty(x, x.numel() // width, width, self._format)
             y, total, mean, std = self._kernels.forward(x, *arguments, quantized=self._quantized)
-        return y, x if self._fork else total, mean, std
+        return y, x if self.fork else total, mean, std
 
     def hand_over(self, y: Tensor) -> None:
         """Offer the 8-bit copy to `y`'s readers. Autograd keeps this object, which must not keep the copy."""
