@@ -1,10 +1,12 @@
 import dataclasses
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch._inductor.config
 
-from fusewire.bench import machine, peers
+from fusewire.bench import machine, peers, results
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.reports import figures
 from fusewire.bench.suites import SUITES
@@ -87,6 +89,29 @@ def test_a_case_too_large_for_memory_is_a_row(fusewire, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 1000)
     assert fusewire("bench", "rms_norm", *SMALL, "--device", "cpu").status == 0
     assert contenders()["fusewire"]["status"] == "out of memory"
+
+
+@pytest.mark.parametrize(("free_alone", "status"), [(2**30, "ok"), (10_000, "out of memory")])
+def test_a_case_crowded_out_by_the_jobs_is_measured_after_them(fusewire, monkeypatch, free_alone, status):
+    alive = set()
+
+    class Job(ThreadPoolExecutor):
+        def __init__(self, *_):
+            super().__init__(1)
+            alive.add(self)
+
+        def shutdown(self, **options):
+            super().shutdown(**options)
+            alive.discard(self)
+
+    monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", Job)
+    monkeypatch.setattr(machine, "available_memory", lambda: 10_000 if alive else free_alone)
+    shapes = ("--shape", "64x64", "--shape", "2x4", "--against", "eager", "--device", "cpu")
+    with torch._inductor.config.patch(compile_threads=1):  # Jobs set this, which must not outlast the test.
+        done = fusewire("bench", "rms_norm", *shapes, "--jobs", 2, "--out", "run.jsonl")
+    assert done.status == 0, done.err
+    found = [(row["shape"], row["contenders"]["fusewire"]["status"]) for row in results.read(Path("run.jsonl"))]
+    assert found == [([2, 4], "ok"), ([64, 64], status)]
 
 
 def test_a_manifest_and_a_table_of_shapes_run(fusewire):

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from fusewire.bench import operators
-from fusewire.bench.results import Row
+from fusewire.bench.results import OURS, Row
 
 
 @contextlib.contextmanager
 def compiled_ahead(
     cases: Sequence[Any], device: torch.device, against: Sequence[str], jobs: int, on_compiled: Callable[[], None]
-) -> Iterator[Callable[[int], Row]]:
-    """Yields a function that measures a case by its index, in the process that compiled it."""
+) -> Iterator[Iterator[Row]]:
+    """Yields the cases' rows, each measured on demand in the process that compiled it."""
     with contextlib.ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
         pools = [concurrent.futures.ProcessPoolExecutor(1, context) for _ in range(min(jobs, len(cases)))]
@@ -26,7 +26,24 @@ def compiled_ahead(
         futures = [pool.submit(operators.warm, case, device, against) for pool, case in zip(owners, cases, strict=True)]
         for _ in concurrent.futures.as_completed(futures):
             on_compiled()
-        yield lambda index: owners[index].submit(_measure, cases[index], device, against).result()
+        yield _rows(cases, owners, device, against)
+
+
+def _rows(
+    cases: Sequence[Any], owners: Sequence[concurrent.futures.Executor], device: torch.device, against: Sequence[str]
+) -> Iterator[Row]:
+    """Each process holds memory, so a case that does not fit beside them is measured once they have ended."""
+    crowded_out = []
+    for pool, case in zip(owners, cases, strict=True):
+        row = pool.submit(_measure, case, device, against).result()
+        if row["contenders"][OURS]["status"] == "out of memory":
+            crowded_out.append(case)
+        else:
+            yield row
+    for pool in owners if crowded_out else ():
+        pool.shutdown()
+    for case in crowded_out:
+        yield _measure(case, device, against)
 
 
 def _measure(case: Any, device: torch.device, against: Sequence[str]) -> Row:

@@ -1,6 +1,7 @@
 """`fusewire bench`."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -46,16 +47,16 @@ def bench(
 
     rows = []
     with results.writer(out, overwrite) as write, contextlib.ExitStack() as stack:
-        measure = None
+        measured: Iterable[results.Row] = (operators.measure(case, chosen_device, chosen_peers) for case in chosen)
         if jobs > 1:
             with display.progress("compiling", len(chosen)) as advance:
                 ahead = workers.compiled_ahead(chosen, chosen_device, chosen_peers, jobs, lambda: advance(""))
-                measure = stack.enter_context(ahead)
+                measured = stack.enter_context(ahead)
         with display.progress("measuring", len(chosen)) as advance:
-            for index, case in enumerate(chosen):
-                rows.append(measure(index) if measure else operators.measure(case, chosen_device, chosen_peers))
-                write(rows[-1])
-                advance(case.name)
+            for row in measured:
+                rows.append(row)
+                write(row)
+                advance(row["case"])
     for table in tables.tables_of(rows):
         display.show(table)
     if any(results.is_ours(n) and e["status"] == "wrong" for row in rows for n, e in row["contenders"].items()):
