@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-# pip would compile on one core. Some packages ship files that are not meant to compile.
-COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
+# Python then compiles only what it imports, a fraction of what pip would, and must be able to keep it.
+unexport PYTHONDONTWRITEBYTECODE
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-all lint docs sanitize neon installation
@@ -47,10 +47,8 @@ $(VENV)/.torch:
 
 $(VENV)/.demo: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[transformers]'
-	$(COMPILE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[dev]'
-	$(COMPILE)
 	touch $@ $(VENV)/.demo

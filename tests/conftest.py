@@ -1,3 +1,4 @@
+import gc
 import os
 
 import torch
@@ -25,7 +26,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 interpreter.speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(2 if os.cpu_count() > 2 else 1)
+    # Child processes too: threads that share a core spin while they wait for each other.
+    os.environ["OMP_NUM_THREADS"] = "2" if os.cpu_count() > 2 else "1"
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 def pytest_addoption(parser):
@@ -36,6 +39,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=list(filter(budget.is_costly_repeat, items)))
         items[:] = [item for item in items if not budget.is_costly_repeat(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would walk the libraries and the thousands of test items.
 
 
 def pytest_runtest_setup(item):

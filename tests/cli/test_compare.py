@@ -11,6 +11,8 @@ from fusewire.bench.data import TextBatches
 from tests.support import models
 
 QUICK = ("--steps", 4, "--batch-size", 2, "--length", 32, "--device", "cpu")
+# The default text takes seconds to tokenize.
+SHORT_TEXT = ("--text", __file__)
 
 
 def test_trains_both_to_the_same_loss(fusewire):
@@ -33,7 +35,7 @@ def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
         return {"status": "ok", "losses": [3.0], "held_out_loss": 2.0 if contender == "eager" else loss, **figures}
 
     monkeypatch.setattr(compare, "runners", lambda *_: contextlib.nullcontext(run))
-    done = fusewire("compare", *QUICK)
+    done = fusewire("compare", *QUICK, *SHORT_TEXT)
     assert done.status == status
     assert ("The losses part" in done.err) == bool(status)
 
@@ -82,7 +84,7 @@ def test_without_transformers_it_names_the_extra(fusewire, monkeypatch):
 
 def test_peers_precisions_lora_and_varying_lengths(fusewire):
     options = ("--against", "liger", "--precision", "none,int8", "--lora", 4, "--vary-lengths", "--out", "run.jsonl")
-    done = fusewire("compare", "tiny", *QUICK, *options)
+    done = fusewire("compare", "tiny", *QUICK, *SHORT_TEXT, *options)
     assert done.status == 0, done.err
     row = json.loads(Path("run.jsonl").read_text())
     assert row["case"] == "tiny 2x32 LoRA 4 varying lengths"
