@@ -45,6 +45,10 @@ def pytest_collection_finish():
     gc.freeze()  # Every full collection would walk the libraries and the thousands of test items.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report what is not collected at exit as leaks.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

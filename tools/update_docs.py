@@ -15,11 +15,11 @@ INTRODUCTION = """# Results
 
 [benchmarks.md](benchmarks.md) has the method. Every ratio is from one run. Operator tables come from
 `fusewire bench` with the suite's or the operator's name, and training tables from `fusewire compare MODEL`.
-A first step takes up to 13 s longer where the run had to compile its kernels. Where the host is the limit, as for
-`gpt2` and a batch of 1×512, times differ by a fifth between hosts.
+First steps reuse the kernels that the runs before them compiled. From an empty cache, that of `llama-1b` in `"fp8-all"`
+takes 20 s. Where the host is the limit, as for `gpt2` and a batch of 1×512, times differ by a fifth between hosts.
 
-All H100 tables are of the present kernels. Those of single operators, LoRA, varying lengths and the runs of 50 steps
-or more were taken without the check for negated views, which costs the host about a microsecond a call.
+All tables are of the present kernels. The AMD EPYC's, `gelu_mlp.int8` on a CPU and the H100's loss over 81,920 rows
+were taken without the check for negated views, which costs the host about a microsecond a call.
 """
 
 
@@ -56,6 +56,7 @@ def learning(rows: list[Row]) -> tuple[tables.Table, str]:
     note = (
         "A 71M Llama, from fusewire compare learning with each --precision, and with --seed 1."
         " The bfloat16 runs of one seed differ too, since they do not repeat bit for bit."
+        " The runs shared a GPU, so their times in the result file say nothing."
     )
     losses = {"bfloat16": first["losses"]} | {name: run["losses"] for name, (run, _) in pairs.items()}
     curves = plots.curves("Training loss by precision", losses)
