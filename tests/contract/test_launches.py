@@ -18,6 +18,7 @@ from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_fo
 def test_compiles_for(target, cases):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # As Triton has announced for 3.10.
     done = subprocess.run(
         [sys.executable, "-m", "tests.support.offline", target, cases], env=environment, capture_output=True, text=True
     )

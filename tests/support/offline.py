@@ -119,6 +119,7 @@ def main(name, cases="all"):
         for label, job in jobs.items():
             job()
             assert len(compiled) >= 2, f"{label} compiled no kernel"
+            assert all(k.metadata.enable_fp_fusion for k in compiled), f"{label} lost its fused multiply-adds"
             assert max(k.metadata.shared for k in compiled) <= gpu.shared_memory, (
                 f"{label} needs too much shared memory"
             )

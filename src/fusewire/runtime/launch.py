@@ -73,7 +73,8 @@ class Launch:
     ) -> None:
         self.kernel = kernel
         self.constants = tuple(_Bundle(c) if dataclasses.is_dataclass(c) else c for c in constants)
-        self.options = options
+        # Triton 3.9 warns that it will stop fusing multiplies with adds unless asked.
+        self.options = {"enable_fp_fusion": True, **options}
         # Another plan for the same arguments. It is compiled with this one, so that no later call has to wait.
         self.alternative: Launch | None = None
         self._described = described
