@@ -77,7 +77,8 @@ def test_the_five_suites_have_the_published_shapes():
         assert figures.published({"operator": case.operator, "shape": case.shape}) is not None
 
 
-def test_the_smoke_preset_and_its_report(fusewire):
+def test_the_smoke_preset_and_its_report(fusewire, monkeypatch):
+    monkeypatch.setattr("fusewire.bench.timing._CPU_SECONDS_PER_TURN", 0.001)
     done = fusewire("bench", "--preset", "smoke", "--device", "cpu", "--out", "run.jsonl")
     assert done.status == 0
     assert all(word in done.out for word in ("my_standard", "fusewire int8", "TFLOP/s", "GB/s", "_foreach_zero_"))

@@ -135,9 +135,11 @@ def test_pretrained_encoders_predict_the_same(auto, name):
 
 
 @pytest.mark.hub
-def test_pretrained_gpt2_keeps_the_tolerance_rule(fastest):
+@pytest.mark.parametrize("blocks", [4, 12])
+def test_pretrained_gpt2_keeps_the_tolerance_rule(blocks, fastest):
     name = "openai-community/gpt2"
     model = pretrained(transformers.AutoModelForCausalLM, name).to(fastest.device)
+    del model.transformer.h[blocks:]
     tokenizer = pretrained(transformers.AutoTokenizer, name)
     for module in model.modules():
         if isinstance(module, nn.Dropout):
@@ -145,8 +147,8 @@ def test_pretrained_gpt2_keeps_the_tolerance_rule(fastest):
     ids = torch.tensor(tokenizer(text.standard_library()[:3000])["input_ids"][:128], device=fastest.device).view(4, 32)
     batch = {"input_ids": ids, "labels": ids}
     judge = models.judge(model, batch)
-    assert labels(fw.patch(model)) == LOSS | {"layer_norm": 25, "add + norm": 12, "gelu_mlp": 12}
-    with fastest.proves_kernels_ran(50):
+    assert labels(fw.patch(model)) == LOSS | {"layer_norm": 2 * blocks + 1, "add + norm": blocks, "gelu_mlp": blocks}
+    with fastest.proves_kernels_ran(4 * blocks + 2):
         assert judge(model) == []
 
 

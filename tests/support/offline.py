@@ -19,7 +19,10 @@ from fusewire.runtime.launch import Launch
 
 # Narrow rows, rows that fill the registers, and rows cut into segments.
 SHAPES = (((600, 45, 3), 0, torch.float32), ((3, 8, 16384), 0, torch.bfloat16), ((2, 8, 50257), 0, torch.float16))
-SAMPLED = ("layer_norm", "poly_norm.gated", "rope", "linear.int8", "linear.fp8-all", "gelu_mlp", "linear_cross_entropy")
+SAMPLED = (
+    ("layer_norm", "rope", "linear.int8"),
+    ("poly_norm.gated", "linear.fp8-all", "gelu_mlp", "linear_cross_entropy"),
+)
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Gpu(80, 108, 32, 163 * 1024)),
     "sm_90": (GPUTarget("cuda", 90, 32), devices.Gpu(90, 132, 32, 227 * 1024, has_descriptors=True)),
@@ -101,16 +104,17 @@ def compile_update(plain_too):
 
 
 def main(name, cases="all"):
-    """A "sample" compiles the same kernels, but for a few operators at one shape, another for each target."""
+    """A "sample" takes a few operators, each at one shape. Targets take turns, so that each has half of them."""
     gpu, everything = TARGETS[name][1], cases == "all"
-    has_fp8 = gpu.capability >= 89
+    has_fp8, place = gpu.capability >= 89, list(TARGETS).index(name)
     jobs = {
         f"{spec.name} {shape}": functools.partial(compile_operator, spec, shape, features, dtype)
-        for turn, spec in enumerate(all_specs().values(), list(TARGETS).index(name))
-        if (everything or spec.name in SAMPLED) and (has_fp8 or "fp8" not in spec.name)
+        for turn, spec in enumerate(all_specs().values(), place)
+        if (everything or spec.name in SAMPLED[place % 2]) and (has_fp8 or "fp8" not in spec.name)
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
-    jobs["the update"] = functools.partial(compile_update, everything)
+    if everything or place % 2:
+        jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
         jobs["the options"] = compile_options
     if has_fp8 and (everything or name == "sm_90"):
