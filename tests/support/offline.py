@@ -107,9 +107,11 @@ def main(name, cases="all"):
     """A "sample" takes a few operators, each at one shape. Targets take turns, so that each has half of them."""
     gpu, everything = TARGETS[name][1], cases == "all"
     has_fp8, place = gpu.capability >= 89, list(TARGETS).index(name)
+    # Targets that share a half differ in shape, and those with descriptors get the sizes that descriptors take.
+    first_turn = 0 if gpu.has_descriptors else 1
     jobs = {
         f"{spec.name} {shape}": functools.partial(compile_operator, spec, shape, features, dtype)
-        for turn, spec in enumerate(all_specs().values(), place)
+        for turn, spec in enumerate(all_specs().values(), first_turn)
         if (everything or spec.name in SAMPLED[place % 2]) and (has_fp8 or "fp8" not in spec.name)
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
