@@ -40,8 +40,9 @@ def _rows(
             crowded_out.append(case)
         else:
             yield row
-    for pool in owners if crowded_out else ():
-        pool.shutdown()
+    if crowded_out:
+        for pool in set(owners):
+            pool.shutdown()
     for case in crowded_out:
         yield _measure(case, device, against)
 
