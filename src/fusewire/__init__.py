@@ -1,9 +1,9 @@
 """Fused kernels that make PyTorch transformers train faster, in less memory."""
 
 from fusewire import amp, nn, optim
-from fusewire.blocks.linear_loss import linear_cross_entropy
-from fusewire.blocks.mlp import gelu_mlp, swiglu_mlp
 from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
+from fusewire.ops.linear_loss import linear_cross_entropy
+from fusewire.ops.mlp import gelu_mlp, swiglu_mlp
 from fusewire.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusewire.ops.poly_norm import poly_norm
 from fusewire.ops.rope import rope

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fusewire as fw
-from fusewire.multi_tensor.batches import local
+from fusewire.ops.multi_tensor.batches import local
 from fusewire.runtime.backends import INTERPRETING
 
 OPTIMIZERS = {

@@ -7,7 +7,7 @@ import torch
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import UsageError
 from fusewire.bench.files import manifest, values
-from fusewire.ops.spec import build
+from fusewire.bench.spec import build
 
 CASE = {
     "name": "gemmfastgelu-small",

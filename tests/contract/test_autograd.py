@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewire as fw
 from fusewire.bench import accuracy
-from fusewire.ops.spec import as_tuple
+from fusewire.bench.spec import as_tuple
 from tests.support.contract import (
     SHAPE,
     assert_same_bits,

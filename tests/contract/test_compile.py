@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from fusewire.bench import accuracy
-from fusewire.ops.spec import as_tuple
+from fusewire.bench.spec import as_tuple
 from tests.support.contract import SHAPE, assert_within_tolerance, every_spec, grads_for
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fusewire.bench import accuracy
-from fusewire.ops.spec import as_tuple
+from fusewire.bench.spec import as_tuple
 from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_for
 
 
@@ -28,7 +28,7 @@ def test_compiles_for(target, cases):
 @every_spec
 def test_new_lengths_add_no_plan(spec, triton_backend, monkeypatch):
     # An earlier test's first call would have started the plans for few rows, unseen by this one.
-    monkeypatch.setattr("fusewire.ops.linear.gpu_toolkit._compiled_problems", set())
+    monkeypatch.setattr("fusewire.kernels.triton.gemm.products._compiled_problems", set())
 
     def run(length):
         inputs = spec.build((length, 9, 40), torch.float16, triton_backend.device)

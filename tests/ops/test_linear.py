@@ -7,10 +7,9 @@ import torch.nn.functional as F
 
 import fusewire as fw
 from fusewire.bench import accuracy
-from fusewire.ops.linear import reference_toolkit
-from fusewire.ops.linear.autograd import LINEAR
-from fusewire.runtime import precisions
-from fusewire.runtime.precisions import FORMATS
+from fusewire.kernels import load
+from fusewire.kernels.torch import linear as reference
+from fusewire.quant import recipe
 from tests.support.backends import Backend
 from tests.support.contract import SPECS, assert_within_tolerance, every_dtype, every_quantized_spec, grads_for
 
@@ -18,12 +17,8 @@ every_precision = pytest.mark.parametrize("precision", ["int8", "fp8", "fp8-all"
 both_formats = pytest.mark.parametrize("precision", ["int8", "fp8"])
 
 
-def toolkit(backend):
-    return LINEAR.kernels(backend.name).toolkit
-
-
 def assert_same_quantized(found, expected):
-    assert torch.equal(found.limits, expected.limits)
+    assert torch.equal(found.amax, expected.amax)
     assert torch.equal(found.values.float(), expected.values.float())
 
 
@@ -32,21 +27,19 @@ def assert_same_quantized(found, expected):
 @pytest.mark.parametrize("shape", [(70, 5), (33, 200), (9, 4096), (2, 40001)], ids=str)
 def test_quantisers_give_the_references_very_values(precision, dtype, shape, kernels):
     kernels.require(dtype)
-    format, kit = precisions.FORMATS[precision], toolkit(kernels)
+    format, kit = recipe.RECIPES[precision].fprop, load(kernels.name)
     x = (torch.randn(shape) * torch.rand(shape[0], 1) * 50).to(kernels.device, dtype)
     x[1] = 0
     with kernels.proves_kernels_ran(5):
-        by_row = [k.activate("identity", x, None, format).quantized for k in (kit, reference_toolkit)]
+        by_row = [k.activate("identity", x, None, format).quantized for k in (kit, reference)]
         assert_same_quantized(*by_row)
         for matrix in (x[:, :300].contiguous(), x[:, :300].contiguous().T):
-            assert_same_quantized(
-                kit.quantize_tensor(matrix, format), reference_toolkit.quantize_tensor(matrix, format)
-            )
+            assert_same_quantized(kit.quantize_tensor(matrix, format), reference.quantize_tensor(matrix, format))
 
 
 def test_int8_rounds_ties_to_even(backend):
     x = torch.tensor([[127.0, 0.5, 1.5, 2.5, -0.5, -1.5, -126.5, -127.0]], device=backend.device)
-    values, limits = toolkit(backend).activate("identity", x, None, torch.int8).quantized
+    values, limits = load(backend.name).activate("identity", x, None, torch.int8).quantized
     assert values[0].tolist() == [127, 0, 2, 2, 0, -2, -126, -127] + [0] * 8
     assert limits.tolist() == [127.0]
 
@@ -177,7 +170,7 @@ def test_a_precision_that_the_gpu_lacks(capability, advice):
         mock.patch("torch.cuda.get_device_name", return_value="An old GPU"),
         pytest.raises(ValueError, match=f"'fp8' needs tensor cores that An old GPU lacks: {advice}"),
     ):
-        precisions.check("fp8", mock.Mock(is_cuda=True))
+        recipe.check("fp8", mock.Mock(is_cuda=True))
 
 
 def test_no_precision_is_torchs_linear():
@@ -209,13 +202,11 @@ def test_bad_arguments(call, error, message):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("width", [7, 20, 769, 4103])
 def test_padding_is_zero_and_values_are_the_references(width, dtype, precision, triton_backend):
-    from fusewire.ops.linear import gpu_toolkit
-
-    matrix, format = torch.randn(9, width, device=triton_backend.device).to(dtype), FORMATS[precision]
+    matrix, format = torch.randn(9, width, device=triton_backend.device).to(dtype), recipe.RECIPES[precision].fprop
     for quantize in (
         lambda kit: kit.activate("identity", matrix, None, format).quantized,
         lambda kit: kit.quantize_tensor(matrix, format),
         lambda kit: kit.quantize_tensor(matrix.T.contiguous().T, format),
     ):
-        found, expected = (quantize(kit).values.float() for kit in (gpu_toolkit, reference_toolkit))
+        found, expected = (quantize(kit).values.float() for kit in (load("triton"), reference))
         assert torch.equal(found, expected)

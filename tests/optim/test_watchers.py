@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusewire.multi_tensor import watchers
+from fusewire.ops.multi_tensor import watchers
 
 
 @pytest.fixture(params=["native", "fallback"], autouse=True)

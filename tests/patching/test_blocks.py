@@ -172,7 +172,7 @@ def test_a_block_makes_one_pass_per_norm_in_each_direction(kernels):
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_norms_write_the_8_bit_copy_that_a_separate_pass_would(precision, triton_backend, monkeypatch):
-    from fusewire.ops.norm import gpu
+    from fusewire.kernels import triton as gpu
 
     model = models.language_model("llama").to(triton_backend.device)
     batch = models.tokens(triton_backend.device)

@@ -11,7 +11,7 @@ from torch import nn
 
 import fusewire as fw
 from fusewire.bench.accuracy import relative_error
-from fusewire.ops.linear import reference_toolkit
+from fusewire.kernels import torch as reference
 from tests.support import models
 
 
@@ -124,8 +124,8 @@ def test_small_layers_stay_in_16_bits_and_say_so():
 @pytest.mark.parametrize("autocast", [False, True])
 def test_query_key_and_value_share_one_quantised_input(autocast, monkeypatch):
     model, quantised = fw.patch(models.language_model("llama"), precision="int8", quantize_small=True), []
-    activate = reference_toolkit.activate
-    monkeypatch.setattr(reference_toolkit, "activate", lambda *args: quantised.append(1) or activate(*args))
+    activate = reference.activate
+    monkeypatch.setattr(reference, "activate", lambda *args: quantised.append(1) or activate(*args))
     with fw.backend("reference"), torch.autocast("cpu", enabled=autocast):
         model(**models.tokens())
     # Per block: attention's input and output, the MLP's input and hidden layer.

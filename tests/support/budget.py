@@ -9,7 +9,7 @@ from tests.support.backends import NATIVE
 _SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy")
 # These come closer to a true norm as rows widen.
 _WIDE_LOOK_ALIKES = ("eps outside the root", "unbiased variance", "detached norm")
-_TESTS_OF_VALUES = tuple(f"tests/{place}" for place in ("contract/test_values", "cpu", "ops", "blocks", "optim", "amp"))
+_TESTS_OF_VALUES = tuple(f"tests/{place}" for place in ("contract/test_values", "kernels", "ops", "optim", "amp"))
 
 
 def is_costly_repeat(item):

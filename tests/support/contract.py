@@ -5,7 +5,7 @@ import torch
 
 from fusewire.bench import accuracy
 from fusewire.bench.catalog import all_specs
-from fusewire.ops.spec import as_tuple
+from fusewire.bench.spec import as_tuple
 
 SPECS = all_specs()
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 
 import fusewire as fw
 from fusewire.bench.catalog import all_specs
+from fusewire.bench.spec import as_tuple
+from fusewire.ops.feeding import Feeding
 from fusewire.ops.norm import normalize
-from fusewire.ops.norm.feeding import Feeding
-from fusewire.ops.spec import as_tuple
 from fusewire.runtime import backends, devices
 from fusewire.runtime.launch import Launch
 

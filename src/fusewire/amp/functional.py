@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewire import multi_tensor
-from fusewire.multi_tensor import batches
-from fusewire.multi_tensor.statistics import on_device
+from fusewire.ops import multi_tensor
+from fusewire.ops.multi_tensor import batches
+from fusewire.ops.multi_tensor.statistics import on_device
 from fusewire.runtime import checks
 
 _FLAG_DTYPES = (torch.bool, torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -95,14 +95,14 @@ def update_loss_scaling(
     # Zeros are the same in every dtype, so one launch serves a whole device.
     merged: dict[tuple[Any, torch.device], list[Tensor]] = {}
     for batch in batches.split("grads", _present(grads)):
-        merged.setdefault((batch.kernels, batch.tensors[0].device), []).extend(batch.tensors)
-    for (kernels, device), tensors in merged.items():
-        kernels.zero_if(tensors, on_device(found_inf, device))
+        merged.setdefault((batch.backend, batch.tensors[0].device), []).extend(batch.tensors)
+    for (backend, device), tensors in merged.items():
+        backend.zero_if(tensors, on_device(found_inf, device))
         batches.mark_changed(tensors)
     if not stop_update:
         update_scale(found_inf, scale, good_steps, bad_steps, rules)
 
 
 def update_scale(found_inf: Tensor, scale: Tensor, good_steps: Tensor, bad_steps: Tensor, rules: Rules) -> None:
-    batches.kernels_for(scale).update_scale(found_inf, scale, good_steps, bad_steps, *rules)
+    batches.backend_for(scale).update_scale(found_inf, scale, good_steps, bad_steps, *rules)
     batches.mark_changed([scale, good_steps, bad_steps])

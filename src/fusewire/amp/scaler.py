@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
-from fusewire import multi_tensor
 from fusewire.amp.functional import Rules, update_scale
-from fusewire.multi_tensor import batches
-from fusewire.multi_tensor.statistics import on_device
+from fusewire.ops import multi_tensor
+from fusewire.ops.multi_tensor import batches
+from fusewire.ops.multi_tensor.statistics import on_device
 from fusewire.optim import AdamW
 from fusewire.runtime import checks
 

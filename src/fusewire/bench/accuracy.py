@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.ops.spec import Spec, as_tuple
+from fusewire.bench.spec import Spec, as_tuple
 
 # The floor, in units in the last place. Sums are float32, so 16-bit results are only rounded once.
 _FLOOR_ULPS = {torch.float64: 4, torch.float32: 4, torch.float16: 1, torch.bfloat16: 1}

@@ -7,7 +7,7 @@ import torch
 
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import UsageError
-from fusewire.ops.spec import Input, Shape, Spec
+from fusewire.bench.spec import Input, Shape, Spec
 
 MOST_ELEMENTS = 2**33
 

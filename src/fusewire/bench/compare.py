@@ -15,7 +15,8 @@ import torch
 from fusewire.bench import data, machine, models, training, training_peers
 from fusewire.bench.errors import UsageError, first_line, require
 from fusewire.bench.results import OURS, Row, is_ours
-from fusewire.runtime import backends, precisions
+from fusewire.quant.recipe import check as check_precision
+from fusewire.runtime import backends
 
 LOSS_TOLERANCE = 0.01
 # The fields of a result that can be NaN or infinite, which JSON cannot hold.
@@ -69,7 +70,7 @@ def _precisions(given: str | None, device: torch.device) -> dict[str, str | None
     chosen = [None if name == "none" else name for name in names]
     try:
         for precision in chosen:
-            precisions.check(precision, torch.empty(0, device=device))
+            check_precision(precision, torch.empty(0, device=device))
     except ValueError as error:
         raise UsageError(f"--{error}") from None
     return {f"{OURS} {precision or 'none'}" if index else OURS: precision for index, precision in enumerate(chosen)}

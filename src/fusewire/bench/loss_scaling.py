@@ -11,7 +11,7 @@ from torch import Tensor
 from fusewire import amp
 from fusewire.bench import accuracy, timing, updates
 from fusewire.bench.results import OURS, Row
-from fusewire.ops.spec import Shape
+from fusewire.bench.spec import Shape
 
 _REPEATS = 15
 _CHECKED_TENSORS = 8

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.bench.errors import UsageError, first_line
-from fusewire.ops.poly_norm.cases import eager_poly_norm
+from fusewire.bench.specs.poly_norm import eager_poly_norm
 
 
 @dataclass(frozen=True)

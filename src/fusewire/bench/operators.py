@@ -16,7 +16,7 @@ from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import first_line
 from fusewire.bench.loss_scaling import ListCase
 from fusewire.bench.results import OURS, Row, is_ours
-from fusewire.ops.spec import Spec, as_tuple, build
+from fusewire.bench.spec import Spec, as_tuple, build
 from fusewire.runtime import backends
 
 # Below this size a GPU waits for the host, so the host's time is measured too.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.bench.case import Case
-from fusewire.blocks.linear_loss.cases import labelled
+from fusewire.bench.specs.linear_loss import labelled
 
 PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard", "chunked", "onnxruntime")
 COMPILED_PEERS = ("compile", "torchao")

@@ -8,7 +8,7 @@ import torch
 
 from fusewire.bench.case import Case
 from fusewire.bench.loss_scaling import ListCase, gpt2_shapes
-from fusewire.ops.spec import Input, Shape
+from fusewire.bench.spec import Input, Shape
 
 # From Apache MXNet's pull request 19562.
 _LAYER_NORM_SHAPES = """

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewire.kernels.operands import FULL_SCALE, QuantizedTensor
 from fusewire.ops.linear import prepare_weight, switchback
-from fusewire.ops.linear.toolkit import Quantized
-from fusewire.runtime import precisions
+from fusewire.quant import recipe
 
 
 class SwitchBackLinear(nn.Linear):
@@ -29,12 +29,12 @@ class SwitchBackLinear(nn.Linear):
         *,
         precision: str | None = "int8",
     ) -> None:
-        precisions.check_name(precision)
+        recipe.check_name(precision)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.vector_wise_quantization = vector_wise_quantization
         self.mem_efficient = mem_efficient
         self.precision = precision
-        self._prepared: Quantized | None = None
+        self._prepared: QuantizedTensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         options = self.vector_wise_quantization, self.mem_efficient, self._prepared
@@ -57,7 +57,7 @@ class SwitchBackLinear(nn.Linear):
         names = f"{prefix}W_int8", f"{prefix}state_W"
         if f"{prefix}weight" not in state_dict and all(name in state_dict for name in names):
             values, limits = map(state_dict.pop, names)
-            step = limits.float().reshape(-1, 1) / precisions.FULL_SCALE[torch.int8]
+            step = limits.float().reshape(-1, 1) / FULL_SCALE[torch.int8]
             state_dict[f"{prefix}weight"] = (values * step).to(self.weight.dtype)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

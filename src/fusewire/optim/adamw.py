@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusewire import multi_tensor
-from fusewire.multi_tensor import batches, statistics
-from fusewire.multi_tensor.adamw_work import Guard, Settings
-from fusewire.multi_tensor.statistics import on_device
+from fusewire.kernels.adamw_work import Guard, Settings
+from fusewire.ops import multi_tensor
+from fusewire.ops.multi_tensor import batches, statistics
+from fusewire.ops.multi_tensor.statistics import on_device
 from fusewire.optim import validation
 from fusewire.optim.binding import Binding
 
@@ -145,7 +145,7 @@ class AdamW(torch.optim.Optimizer):
             )
             local_groups = [_with_rate_on(device, settings) for settings in groups]
             parts.append(
-                batch.kernels.adamw(
+                batch.backend.adamw(
                     slots, batch.tensors, local_groups, Guard._make((*flags, max_norm)), self._stable, reduce
                 )
             )

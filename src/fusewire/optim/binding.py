@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.multi_tensor import batches, tables, watchers
-from fusewire.multi_tensor.adamw_work import Slots
-from fusewire.multi_tensor.batches import Batch, local
+from fusewire.kernels import tables
+from fusewire.kernels.adamw_work import Slots
+from fusewire.ops.multi_tensor import batches, watchers
+from fusewire.ops.multi_tensor.batches import Batch, local
 from fusewire.optim.validation import MOMENTS, check_state
 from fusewire.runtime import backends, checks
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fusewire import multi_tensor
-from fusewire.multi_tensor import batches
-from fusewire.multi_tensor.statistics import on_device
+from fusewire.ops import multi_tensor
+from fusewire.ops.multi_tensor import batches
+from fusewire.ops.multi_tensor.statistics import on_device
 from fusewire.optim.validation import norm_limit
 
 
@@ -38,6 +38,6 @@ def clip_grad_norm_(
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' total norm is non-finite ({norm.item()}), so they cannot be clipped")
     for batch in split:
-        batch.kernels.clip(batch.tensors, on_device(statistics, batch.tensors[0].device), max_norm)
+        batch.backend.clip(batch.tensors, on_device(statistics, batch.tensors[0].device), max_norm)
         batches.mark_changed(batch.tensors)
     return norm

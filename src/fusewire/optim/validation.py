@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.multi_tensor.adamw_work import Settings
+from fusewire.kernels.adamw_work import Settings
 from fusewire.runtime import checks
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")

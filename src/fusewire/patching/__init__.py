@@ -13,7 +13,8 @@ from fusewire.patching import blocks, fusion, linears, losses, mlps, norms
 from fusewire.patching.fusion import Fusion, LeaveAlone
 from fusewire.patching.report import Report
 from fusewire.patching.survey import Survey, modules_in_adapters, modules_in_blocks, modules_in_experts
-from fusewire.runtime import backends, precisions
+from fusewire.quant import recipe
+from fusewire.runtime import backends
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,9 +40,9 @@ def patch(
     glob patterns of module names, and leaves those modules and all inside them alone.
     """
     _check_model(model)
-    precisions.check_name(precision)
+    recipe.check_name(precision)
     for parameter in {parameter.device: parameter for parameter in model.parameters()}.values():
-        precisions.check(precision, parameter)
+        recipe.check(precision, parameter)
     for name, flag in (("fuse_loss", fuse_loss), ("quantize_small", quantize_small)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewire.blocks.projections import Layer
 from fusewire.patching import fusion, layers
+from fusewire.quant.weight import Weight
 
 
 def is_lora(module: nn.Module | None) -> bool:
@@ -44,7 +44,7 @@ def _precision(layer: nn.Module) -> str | None:
     return state.precision if isinstance(state, fusion.Fusion) and layer.training else None
 
 
-def as_layers(names: Sequence[str], children: Sequence[Any], x: Any) -> tuple[str | None, list[Layer], str | None]:
+def as_layers(names: Sequence[str], children: Sequence[Any], x: Any) -> tuple[str | None, list[Weight], str | None]:
     """Why these children cannot run as one step on `x`; else their tensors, and their precision."""
     if not isinstance(x, Tensor):
         return f"{names[0]} was not given a tensor", [], None
@@ -54,8 +54,8 @@ def as_layers(names: Sequence[str], children: Sequence[Any], x: Any) -> tuple[st
         if (reason := reason or layers.product_obstacle(x, *parts)) is not None:
             return reason, [], None
         adapter = (parts[1].weight, parts[2].weight, scale) if len(parts) > 1 else ()
-        found.append(Layer(layers.weight_of(parts[0]), layers.tensor_of(parts[0], "bias"), *adapter))
-        if x.ndim == 0 or found[-1].weight.shape[1] != x.shape[-1]:  # Its call may be in a branch that is not taken.
+        found.append(Weight(layers.weight_of(parts[0]), layers.tensor_of(parts[0], "bias"), *adapter))
+        if x.ndim == 0 or found[-1].matrix.shape[1] != x.shape[-1]:  # Its call may be in a branch that is not taken.
             return f"{name} takes another width", [], None
         precisions.append(_precision(parts[0]))
     if any(precision != precisions[0] for precision in precisions):

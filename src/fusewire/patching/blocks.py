@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusewire.ops.linear.sharing import call_sharing
+from fusewire.ops.sharing import call_sharing
 from fusewire.patching import adapters, dataflow, fusion, layers, linears, probe, rotations
 from fusewire.patching.flow import Flow
 from fusewire.patching.fusion import Fusion, LeaveAlone

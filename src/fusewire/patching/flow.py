@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fusewire.blocks.projections import project
-from fusewire.ops.norm.feeding import Feeding
+from fusewire.ops.feeding import Feeding
 from fusewire.ops.poly_norm import poly_norm_as
+from fusewire.ops.projections import project
 from fusewire.ops.rope import rope
 from fusewire.ops.swiglu import swiglu
 from fusewire.patching import adapters, forks, fusion, layers, probe, rotations
 from fusewire.patching.norms import NormFusion
+from fusewire.quant.recipe import RECIPES
 from fusewire.runtime import autocast
-from fusewire.runtime.precisions import FORMATS
 from fusewire.runtime.tensors import promoted
 
 if TYPE_CHECKING:
@@ -163,4 +163,4 @@ class Flow:
             wanted = fork and self._block.adds and torch.is_grad_enabled()
             return dtype, Feeding(True, None) if wanted else None
         wanted = fork or keeps_terms or precision is not None
-        return dtype, Feeding(fork, FORMATS[precision], keeps_terms) if wanted else None
+        return dtype, Feeding(fork, RECIPES[precision].fprop, keeps_terms) if wanted else None

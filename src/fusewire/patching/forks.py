@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.ops.linear import sharing
+from fusewire.ops import sharing
 from fusewire.runtime import autocast
-from fusewire.runtime.operator import needs_formula
+from fusewire.runtime.guards import needs_formula
 
 
 def offer(step: str, x: Tensor, alias: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from fusewire.patching import fusion
 from fusewire.runtime import autocast
 from fusewire.runtime.backends import KERNEL_DTYPES
-from fusewire.runtime.operator import is_plain
+from fusewire.runtime.guards import is_plain
 
 
 def _is_conv1d(module: nn.Module) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusewire.ops.linear import linear
-from fusewire.ops.linear.sharing import call_sharing
+from fusewire.ops.sharing import call_sharing
 from fusewire.patching import layers
 from fusewire.patching.fusion import Fusion, LeaveAlone, has_foreign_forward, one_tensor_obstacle
 from fusewire.patching.rewrite import ADD_NORM, PROJECTIONS

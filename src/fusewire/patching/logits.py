@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewire.blocks.linear_loss import linear_cross_entropy
+from fusewire.ops.linear_loss import linear_cross_entropy
 from fusewire.patching.layers import version_of
 from fusewire.runtime import autocast
 from fusewire.runtime.internals import forward_gradients_enabled

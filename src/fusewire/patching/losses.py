@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewire.ops.linear.arguments import cast_input
+from fusewire.ops.arguments import cast_input
 from fusewire.patching import fusion, layers
 from fusewire.patching.fusion import Fusion
 from fusewire.patching.logits import WATCHING_GRADIENTS, DeferredLogits, HeadCall

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewire.blocks.mlp import reference as mlp_reference
+from fusewire.ops.mlp import MLP
 from fusewire.patching import layers, probe
+from fusewire.quant.weight import Weight
 
 _INPUTS, _HIDDEN, _OUTPUTS = 16, 40, 24
 _PROBE_RANKS = (2, 3, 4)
@@ -50,7 +51,8 @@ class Wiring:
         )
 
     def reference(self, parts: Parts, x: Tensor) -> Tensor:
-        y = mlp_reference.mlp(self.kind, x, *self.tensors(parts))
+        weights = [Weight(layers.weight_of(parts[n]), parts[n].bias) for n in (*self.inputs, self.last)]
+        y = MLP._formula(self.kind, x, weights)[0]
         y = y if self.dropout is None else parts[self.dropout](y)
         return y if self.norm is None else parts[self.norm](y + x)
 

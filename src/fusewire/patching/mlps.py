@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewire.blocks.mlp import gated_mlp, plain_mlp
-from fusewire.ops.linear.sharing import sharing_inputs
+from fusewire.ops.mlp import gated_mlp, plain_mlp
+from fusewire.ops.sharing import sharing_inputs
 from fusewire.patching import forks, fusion, layers, linears, mlp_wiring, probe
 from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
 from fusewire.patching.mlp_wiring import Parts, Wiring

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewire.kernels import torch as reference
+from fusewire.ops.feeding import Feeding
 from fusewire.ops.norm import normalize
-from fusewire.ops.norm import reference as norm_reference
-from fusewire.ops.norm.feeding import Feeding
 from fusewire.ops.poly_norm import poly_norm_as
-from fusewire.ops.poly_norm import reference as poly_reference
 from fusewire.patching.layers import tensor_of
 
 
@@ -73,7 +72,7 @@ class Formula:
         weight, bias, eps = self.arguments(module)
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         if self.kind == "poly_norm":
-            return poly_reference.poly_norm(x, weight, bias, None, eps, x.dtype)
+            return reference.poly_norm_fwd(x, weight, bias, None, eps, x.dtype)
         inner = 1 if self.axis is None else math.prod(x.shape[self.axis + len(shape) :])
         options = (math.prod(shape), inner, self.kind == "layer_norm", eps, self.weight_offset, 0.0, x.dtype, None)
-        return norm_reference.normalize(x, None, weight, bias, None, *options)[0]
+        return reference.norm_fwd(x, None, weight, bias, None, *options)[0]

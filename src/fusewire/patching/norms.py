@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewire import nn as fused
-from fusewire.ops.norm.feeding import Feeding
+from fusewire.ops.feeding import Feeding
 from fusewire.patching import layers, probe
 from fusewire.patching.fusion import Fusion, LeaveAlone, one_tensor_obstacle
 from fusewire.patching.norm_formulas import Formula

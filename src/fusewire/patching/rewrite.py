@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from fusewire.blocks.projections import MOST_LAYERS
+from fusewire.ops.products import MOST_WEIGHTS
 from fusewire.patching import dataflow as flows
 
 # The keyword by which a rewritten function takes its flow.
@@ -127,7 +127,7 @@ class Rewrite(ast.NodeTransformer):
             if flows.only_argument(call, self._with("linear")) is not None
         ]
         while found:
-            size = next(n for n in range(MOST_LAYERS, 0, -1) if n == 1 or _are_siblings(found[:n], statements))
+            size = next(n for n in range(MOST_WEIGHTS, 0, -1) if n == 1 or _are_siblings(found[:n], statements))
             group, found = [call for _, call in found[:size]], found[size:]
             names = tuple(map(flows.callee, group))
             if len(group) > 1:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewire.ops.rope import fits, reference
+from fusewire.kernels import torch as reference
+from fusewire.ops.rope import fits
 from fusewire.patching import layers, probe
 from fusewire.runtime import autocast
 from fusewire.runtime.tensors import promoted
@@ -37,7 +38,7 @@ def _agrees(function: Callable[..., Any], width: int) -> bool:
     shapes = (2, 4, 5, _PROBE_DIM), (2, 2, 5, _PROBE_DIM), (2, 5, width), (2, 5, width)
     leaves = [probe.random(*shape).requires_grad_() for shape in shapes]
     grads = [probe.random(*shape) for shape in shapes[:2]]
-    expected = reference.rope(*leaves)  # type: ignore[arg-type]
+    expected = reference.rope_fwd(*leaves)  # type: ignore[arg-type]
     try:
         found = function(*leaves)
         if not isinstance(found, tuple) or [x.shape for x in found] != [x.shape for x in expected]:
@@ -56,7 +57,7 @@ def obstacle(rotation: Rotation, function: Any, q: Any, k: Any, cos: Any, sin: A
     if (reason := layers.tensor_obstacle(q, k, cos, sin)) is not None:
         return reason
     alike = q.ndim == k.ndim == 4 and k.shape[0] == q.shape[0] and k.shape[2:] == q.shape[2:] and cos.shape == sin.shape
-    if not (alike and cos.ndim == 3 and fits(cos, q) and (rotation.partial or cos.shape[2] == q.shape[3])):
+    if not (alike and cos.ndim == 3 and fits(cos.shape, q.shape) and (rotation.partial or cos.shape[2] == q.shape[3])):
         return "its rotary function is not confirmed for these shapes"
     # Wider tables would widen the results, which under autocast attention narrows again.
     narrow = autocast.active_dtype(q)

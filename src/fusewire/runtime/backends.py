@@ -60,10 +60,10 @@ def why_not(name: str, device_type: str) -> str | None:
     return None
 
 
-def choose(tensor: torch.Tensor, obstacle: str | None = None) -> str:
-    """The back end for a call on `tensor`'s device. `obstacle` says why no kernel can take this call."""
+def choose(tensor: torch.Tensor, refusal: str | None = None) -> str:
+    """The back end for a call on `tensor`'s device. `refusal` says why no kernel can take this call."""
     if _forced is None:
-        if obstacle is not None:
+        if refusal is not None:
             return "reference"
         if not tensor.is_cpu:
             return "triton" if tensor.is_cuda and _HAS_TRITON else "reference"
@@ -74,7 +74,7 @@ def choose(tensor: torch.Tensor, obstacle: str | None = None) -> str:
             native.warn_once()
         return "reference"
     if forced() != "reference":
-        reason = why_not(_forced, tensor.device.type) or obstacle
+        reason = why_not(_forced, tensor.device.type) or refusal
         if reason is not None:
             raise BackendError(f"the forced back end {_forced!r} cannot serve this call: {reason}")
     return _forced

@@ -41,3 +41,8 @@ def gpu(index: int) -> Gpu:
         shared_memory=getattr(found, "shared_memory_per_block_optin", 64 * 1024),
         has_descriptors=not torch.version.hip and found.major >= 9,
     )
+
+
+def has_wide_products(tensor: torch.Tensor) -> bool:
+    """Whether torch can write a product of this tensor's 16-bit dtype in float32."""
+    return tensor.is_cuda and gpu(tensor.get_device()).capability >= 80

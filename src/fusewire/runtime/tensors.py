@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Tensors = tuple[Tensor | None, ...]
+
 
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous uninitialised tensor of `tensor`'s shape, whatever its strides."""

@@ -13,7 +13,7 @@ from fusewire.bench.catalog import all_specs
 from fusewire.bench.errors import UsageError, at
 from fusewire.bench.files import reading, values
 from fusewire.bench.files.values import shown
-from fusewire.ops.spec import Input, Shape, Spec, as_tuple
+from fusewire.bench.spec import Input, Shape, Spec, as_tuple
 from fusewire.runtime import backends
 
 _ALIASES = {"x": "input", "w": "weight", "weight": "w", "gamma": "weight", "b": "bias", "beta": "bias"}

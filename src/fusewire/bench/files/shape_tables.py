@@ -12,7 +12,7 @@ import torch
 from fusewire.bench.case import Case, check_size
 from fusewire.bench.errors import UsageError, at
 from fusewire.bench.files import reading, values
-from fusewire.ops.spec import Spec
+from fusewire.bench.spec import Spec
 
 _COLUMNS = {
     "shape": ("shape",),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fusewire.bench.errors import UsageError
-from fusewire.ops.spec import Shape
+from fusewire.bench.spec import Shape
 
 MOST_EXPRESSION_LENGTH = 200
 MOST_DIMENSIONS = 8

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.results import Row, is_ours
-from fusewire.runtime.precisions import FORMATS
+from fusewire.quant.recipe import RECIPES
 
 PASSES = ("forward", "backward")
 
@@ -72,7 +72,7 @@ def grouped(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
 def precision_of(row: Row, name: str) -> str | None:
     """Of one of our runs in a training row."""
     suffix = name.partition(" ")[2]
-    return suffix if suffix in FORMATS else None if suffix == "none" else row.get("precision")
+    return suffix if suffix in RECIPES else None if suffix == "none" else row.get("precision")
 
 
 def fastest_peer(row: Row, in_8_bits: bool) -> Row | None:

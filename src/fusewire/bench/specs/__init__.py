@@ -1,0 +1,1 @@
+"""Each operator's inputs, formula and peers, for the benchmarks and the contract suite."""

@@ -1,1 +1,0 @@
-"""Several operators under one autograd node."""

@@ -1,0 +1,98 @@
+"""What a back end provides. The operators are written once, over this, and `kernels.torch` specifies the results."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fusewire.kernels.operands import Gradients, Operand, QuantizedTensor
+from fusewire.runtime.tensors import Tensors
+
+
+class Backend(Protocol):
+    """A `format` is an 8-bit dtype. A `kind` is "identity", "gelu", "gelu_tanh", "quick_gelu" or "silu"."""
+
+    # `outputs.py` has the arguments and results of these six.
+    norm_fwd: Callable[..., Tensors]
+    norm_bwd: Callable[..., Tensors]
+    poly_norm_fwd: Callable[..., Tensor]
+    poly_norm_bwd: Callable[..., Tensors]
+    rope_fwd: Callable[..., tuple[Tensor, Tensor]]
+    rope_bwd: Callable[..., tuple[Tensor, Tensor]]
+    # The passes of the loss.
+    softmax: Callable[..., Tensor]
+    scaled: Callable[[Tensor, Tensor, torch.dtype], Tensor]
+    # Work on lists of tensors.
+    measure: Callable[..., Tensor]
+    clip: Callable[..., None]
+    zero_if: Callable[..., None]
+    update_scale: Callable[..., None]
+    adamw: Callable[..., Any]
+
+    def activate(
+        self, kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None, wide: bool = False
+    ) -> Operand:
+        """`act(a) · b`, quantised by row if there is a format. Without one, or with `wide`, as it is."""
+
+    def activate_backward(
+        self,
+        kind: str,
+        grad: Tensor,
+        a: Tensor | None,
+        b: Tensor | None,
+        format: torch.dtype | None,
+        *,
+        wide: bool,
+        bias: Tensor | None = None,
+        activation: bool = False,
+        overwrite_grad: bool = False,
+        overwrite_inputs: bool = False,
+    ) -> Gradients:
+        """The gradients of `activate`, `wide` and in `format`. A `bias` asks for its gradient.
+
+        For the kind "dact", `a` is the activation's derivative itself.
+        """
+
+    def gate_and_keep(
+        self, kind: str, a: Tensor, b: Tensor
+    ) -> tuple[QuantizedTensor, QuantizedTensor, QuantizedTensor]:
+        """`a`, `b` and `act(a) · b`, each in fp8 by row."""
+
+    def kept_gate_backward(
+        self, kind: str, grad: Tensor, a: QuantizedTensor, b: QuantizedTensor, activation: bool
+    ) -> tuple[QuantizedTensor, QuantizedTensor, QuantizedTensor | None]:
+        """From the kept `a` and `b`, in fp8 by row: their gradients, and if asked for `act(a) · b` again."""
+
+    def quantize_tensor(self, matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
+        """A matrix of any strides with one amax, which is found if it is not given."""
+
+    def dequantize(self, matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tensor: ...
+
+    def product(
+        self,
+        a: QuantizedTensor,
+        b: QuantizedTensor,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """`a @ b.T + bias + addend`. It may overwrite the addend."""
+
+    def outer_product(self, a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        """`a.T @ b` in fp8, padding included.
+
+        A scale along a sum cannot be applied after it. So each pair of rows is first scaled by its share
+        of the largest pair's amax, half in each operand, which keeps both well inside fp8's range.
+        Layers that read one input cannot share its scaled copy, since their outliers lie in different rows.
+        """
+
+    def linear_activation(
+        self, kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`act(x @ weight.T + bias)` and, if `training`, the activation's derivative there."""
+
+    def dact_product(
+        self, dy: Tensor, weight: Tensor, dact: Tensor, bias: Tensor | None, overwrite: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`(dy @ weight) · dact`, and its column sums in `bias`'s dtype. It may `overwrite` `dact`."""

@@ -1,0 +1,103 @@
+// The loss's softmax pass, which turns a chunk of logits into their gradient. `torch/loss.py` defines it.
+//
+// A row is read from memory once, and stays in the cache for the other two passes.
+
+#include <cmath>
+
+#include "binding.h"
+#include "functions.h"
+#include "threads.h"
+
+namespace fusewire {
+namespace {
+
+constexpr Index kMostPlainTerms = 32 * kLanes;
+
+// The sum of the vectors that `term` gives along a run.
+template <class Term>
+FUSEWIRE_INLINE inline double sum_of(Index count, Term term) {
+  CompensatedSum total;
+  for (Index first = 0; first < count; first += kMostPlainTerms) {
+    Vec sum{};
+    each_vector(std::min(kMostPlainTerms, count - first), [&](auto at) FUSEWIRE_INLINE {
+      at.index += first;
+      sum += at.keep(term(at));
+    });
+    total.add(sum);
+  }
+  return add_lanes(total.total);
+}
+
+float largest(const float* values, Index count) {
+  Vec top = splat(-kInfinity);
+  each_vector(count, [&](auto at) { top = at_least(top, at.keep(at.load(values), -kInfinity)); });
+  float found = -kInfinity;
+  for (int lane = 0; lane < kLanes; ++lane) found = std::max(found, float(top[lane]));
+  return found;
+}
+
+// A `softcap` of 0 means none.
+void softmax_loss(Array logits, Index classes, Array target, Array class_weight, Array gain, Array losses,
+                  Index ignore_index, float smoothing, float softcap) {
+  const Index rows = target.size, pitch = logits.size / std::max<Index>(rows, 1);
+  target.expect("target", rows, Type::int64);
+  logits.expect("the logits", elements_of(rows, std::max(pitch, classes)));
+  class_weight.expect_if_given("weight", classes);
+  gain.expect_if_given("the incoming gradient", gain.size == 1 ? 1 : rows);
+  losses.expect("the losses", rows, Type::float32);
+  const Parameter class_weights(class_weight, classes, 1);
+  const float *weights = class_weights, spread = smoothing / classes;
+  const double soft = smoothing ? spread * sum_of(classes, [=](auto at) { return at.load(weights); }) : 0;
+
+  Shares(rows, classes).run([&](int, Range range) {
+    const Floats spare(pitch), capped(softcap ? classes : 0), slopes(softcap ? classes : 0);
+    for (Index row = range.begin; row < range.end; ++row) {
+      const Index label = target.as<std::int64_t>()[row], offset = row * pitch;
+      const Index counted = label == ignore_index ? 0 : classes;
+      float* out = gain ? logits.destination(offset, spare) : spare;
+      losses.as<float>()[row] = 0;
+      if (counted) {
+        require(label >= 0 && label < classes, "target", "must be a class, or the ignore_index");
+        const float* z = logits.view(offset, classes, spare);
+        float *bounded = capped, *slope = slopes;
+        if (softcap) {
+          each_vector(classes, [=](auto at) FUSEWIRE_INLINE {
+            Vec t = tanh(at.load(z) / softcap);
+            at.store(bounded, t * softcap);
+            at.store(slope, fma(-t, t, splat(1)));
+          });
+          z = bounded;
+        }
+        const float top = largest(z, classes), hard = (1 - smoothing) * weights[label];
+        double pull = hard * (double(z[label]) - top);
+        if (smoothing) pull += spread * sum_of(classes, [=](auto at) { return (at.load(z) - top) * at.load(weights); });
+        const double total = sum_of(classes, [=](auto at) FUSEWIRE_INLINE {
+          Vec e = exp(at.load(z) - top);
+          at.store(out, e);
+          return e;
+        });
+        losses.as<float>()[row] = float((hard + soft) * std::log(total) - pull);
+        if (!gain) continue;
+
+        const float row_gain = gain.scalar(gain.size == 1 ? 0 : row);
+        const double share = (hard + soft) / total;
+        const float at_label = float((out[label] * share - hard - spread * weights[label]) * row_gain);
+        const float factor = float(share * row_gain), lift = -spread * row_gain;
+        each_vector(classes, [=](auto at) FUSEWIRE_INLINE {
+          Vec gradient = at.load(out) * factor;
+          if (smoothing) gradient = fma(at.load(weights), splat(lift), gradient);
+          at.store(out, softcap ? gradient * at.load(slope) : gradient);
+        });
+        out[label] = softcap ? at_label * slope[label] : at_label;
+      }
+      if (!gain) continue;
+      std::fill(out + counted, out + pitch, 0.0f);
+      logits.commit(offset, pitch, out);
+    }
+  });
+}
+
+FUSEWIRE_KERNEL(softmax_loss);
+
+}  // namespace
+}  // namespace fusewire

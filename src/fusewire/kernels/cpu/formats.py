@@ -1,0 +1,34 @@
+"""Whole matrices into 8 bits and back, on the C++ kernels."""
+
+import torch
+from torch import Tensor
+
+from fusewire.kernels.operands import FP8, FULL_SCALE, QuantizedTensor
+from fusewire.kernels.torch import linear as reference
+from fusewire.runtime import native
+from fusewire.runtime.tensors import padded
+
+
+def quantize_tensor(matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
+    if not matrix.numel():
+        return reference.quantize_tensor(matrix, format, amax)
+    transposed = not matrix.is_contiguous() and matrix.T.is_contiguous()
+    stored, (rows, width) = matrix.T if transposed else matrix.contiguous(), matrix.shape
+    if amax is None:
+        amax = matrix.new_empty(1, dtype=torch.float32)
+        native.kernels.find_limit(stored, amax, format is FP8)
+    values = matrix.new_empty((rows, padded(width)), dtype=format)
+    native.kernels.quantize_matrix(stored, amax, values, width, transposed)
+    return QuantizedTensor(values, amax)
+
+
+def scaled(matrix: Tensor, factors: Tensor | None, dtype: torch.dtype, unit: float = 1.0, width: int = -1) -> Tensor:
+    """The first `width` columns times `unit` and the factors, one per row or one for all, as a new tensor."""
+    out = matrix.new_empty((len(matrix), matrix.shape[1] if width < 0 else width), dtype=dtype)
+    if out.numel():
+        native.kernels.rescale(matrix.contiguous(), factors, unit, None, None, None, out, out.shape[1])
+    return out
+
+
+def dequantize(matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tensor:
+    return scaled(matrix.values, matrix.amax.contiguous(), dtype, 1 / FULL_SCALE[matrix.values.dtype], width)

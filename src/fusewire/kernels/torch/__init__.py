@@ -1,0 +1,19 @@
+"""The reference back end: the formulas in plain PyTorch, which are the specification and the fallback."""
+
+from fusewire.kernels.torch.linear import (
+    activate,
+    activate_backward,
+    dact_product,
+    dequantize,
+    gate_and_keep,
+    kept_gate_backward,
+    linear_activation,
+    outer_product,
+    product,
+    quantize_tensor,
+)
+from fusewire.kernels.torch.loss import scaled, softmax
+from fusewire.kernels.torch.multi_tensor import adamw, clip, measure, update_scale, zero_if
+from fusewire.kernels.torch.norm import norm_bwd, norm_fwd
+from fusewire.kernels.torch.poly_norm import poly_norm_bwd, poly_norm_fwd
+from fusewire.kernels.torch.rope import rope_bwd, rope_fwd

@@ -1,0 +1,24 @@
+"""Dropout whose mask is a hash of (seed, row, column), so that backward stores only the seed."""
+
+import torch
+from torch import Tensor
+
+from fusewire.kernels.torch.hashing import WORD, mix, sequence
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A seed from torch's generator. It stays on the device, so CUDA graphs draw a new one on each replay."""
+    return torch.randint(2**62, (1,), device=device)
+
+
+def threshold_and_scale(p: float) -> tuple[int, float]:
+    """An element is kept if its 24 random bits reach the threshold, and is then multiplied by the scale."""
+    return round(p * 2**24), 0.0 if p == 1 else 1 / (1 - p)
+
+
+def drop(value: Tensor, seed: Tensor, width: int, p: float) -> Tensor:
+    """Dropout of `value`, read as rows of `width` elements."""
+    threshold, scale = threshold_and_scale(p)
+    row = torch.arange(value.numel() // max(width, 1), device=seed.device)[:, None]
+    bits = sequence(mix((mix((row ^ seed) & WORD) + (seed >> 32)) & WORD), width)
+    return value * (bits >> 8 >= threshold).view(value.shape) * scale

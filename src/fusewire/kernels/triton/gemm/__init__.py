@@ -1,0 +1,1 @@
+"""Matrix products: one main loop, and its epilogues."""

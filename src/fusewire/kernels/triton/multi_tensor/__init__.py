@@ -1,0 +1,1 @@
+"""Kernels that work on a whole list of tensors in one launch."""

@@ -1,0 +1,1 @@
+"""Rounding to 8 bits, and changes of format and layout."""

@@ -1,0 +1,109 @@
+"""Kernels that copy a matrix into another format or layout, and the maximum that scales a whole tensor."""
+
+import triton
+import triton.language as tl
+
+from fusewire.kernels.triton.overlap import follow
+from fusewire.kernels.triton.quantize.rounding import amax_of, magnitude, quantized
+from fusewire.runtime.launch import kernel
+
+
+@kernel
+def largest(source_ptr, partial_ptr, COUNT: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    """Each program's largest magnitude, as a float."""
+    follow(OVERLAP)
+    found = tl.zeros((BLOCK,), tl.int32)
+    for block in range(tl.program_id(0), (COUNT + BLOCK - 1) // BLOCK, tl.num_programs(0)):
+        index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        found = tl.maximum(found, magnitude(tl.load(source_ptr + index, index < COUNT, other=0.0).to(tl.float32)))
+    tl.store(partial_ptr + tl.program_id(0), tl.max(found).to(tl.float32, bitcast=True))
+
+
+@kernel
+def multiply_pairs(
+    a_ptr,
+    b_ptr,
+    pairs_ptr,
+    top_ptr,
+    constant_ptr,
+    count: tl.int64,
+    constant: tl.float32,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """One program: `pairs = a · b` of amax, their maximum or NaN, and a constant that cuBLAS wants on the device."""
+    follow(OVERLAP)
+    found = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, count, BLOCK):
+        index = tl.arange(0, BLOCK) + start
+        pairs = tl.load(a_ptr + index, index < count, other=0.0) * tl.load(b_ptr + index, index < count, other=0.0)
+        tl.store(pairs_ptr + index, pairs, index < count)
+        found = tl.maximum(found, magnitude(pairs))
+    tl.store(top_ptr, tl.max(found).to(tl.float32, bitcast=True))
+    tl.store(constant_ptr, constant)
+
+
+@triton.jit
+def _balance(share, UPPER: tl.constexpr):
+    """One of two powers of two, as equal as can be, whose product is the power of two `share`."""
+    exponent = (share.to(tl.int32, bitcast=True) >> 23 & 255) - 127
+    half = (exponent + UPPER) >> 1
+    return tl.where(share > 0, ((half + 127) << 23).to(tl.float32, bitcast=True), 0.0)
+
+
+@kernel
+def recast(
+    source_ptr,
+    factor_ptr,
+    top_ptr,
+    out_ptr,
+    rows: tl.int64,
+    out_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    MODE: tl.constexpr,
+    DETAIL: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Copy [rows, WIDTH] into [rows, OUT_WIDTH], or if transposing into [OUT_WIDTH, out_stride], padding with zeros.
+
+    - "copy" changes no value.
+    - "quantize" takes its amax from `DETAIL` maxima in `factor`, and writes it to `top`.
+    - "dequantize" multiplies each row by its amax in `factor`, over the full scale `DETAIL`.
+    - "scale" multiplies by the one value in `factor`.
+    - "balance" multiplies each row by about the root of `factor / top`, rounded up if `DETAIL`.
+    """
+    follow(OVERLAP)
+    across: tl.constexpr = (OUT_WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
+    # Adding 0 at run time hides which columns are padding: ptxas crashes on fp8 conversions of known zeros.
+    width = WIDTH + tl.program_id(1) * WIDTH if WIDTH % 16 != 0 else WIDTH
+    mask = (row < rows)[:, None] & (column < width)[None, :]
+    value = tl.load(source_ptr + row[:, None] * STRIDE + column[None, :], mask, other=0.0).to(tl.float32)
+    out_type: tl.constexpr = out_ptr.dtype.element_ty
+
+    if MODE == "quantize":
+        amax = amax_of(tl.max(magnitude(tl.load(factor_ptr + tl.arange(0, DETAIL)))), out_type)
+        tl.store(top_ptr, amax, tl.program_id(0) == 0)
+        value = quantized(value, amax, out_type)
+    elif MODE == "dequantize":
+        value *= (tl.load(factor_ptr + row, row < rows, other=0.0) * (1.0 / DETAIL))[:, None]
+    elif MODE == "scale":
+        value *= tl.load(factor_ptr)
+    elif MODE == "balance":
+        share = tl.div_rn(tl.load(factor_ptr + row, row < rows, other=0.0), tl.load(top_ptr))
+        value *= _balance(share, DETAIL)[:, None]
+
+    if TRANSPOSE:
+        # `out_stride` is a multiple of 16, and rounding it tells the compiler so.
+        stride = out_stride // 16 * 16
+        mask = (column < OUT_WIDTH)[:, None] & (row < stride)[None, :]
+        tl.store(out_ptr + column[:, None] * stride + row[None, :], tl.trans(value.to(out_type)), mask)
+    else:
+        mask = (row < rows)[:, None] & (column < OUT_WIDTH)[None, :]
+        tl.store(out_ptr + row[:, None] * OUT_WIDTH + column[None, :], value.to(out_type), mask)

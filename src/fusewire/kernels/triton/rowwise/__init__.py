@@ -1,0 +1,1 @@
+"""Kernels that pass along rows: norms, activations, rotations and the softmax."""

@@ -1,0 +1,139 @@
+"""The loss's softmax pass in Triton: one program per row, which reads it twice, the second time from L2."""
+
+import triton
+import triton.language as tl
+
+from fusewire.kernels.triton.functions import LOG2_E, tanh
+from fusewire.runtime.launch import kernel
+
+# Finite, so that a lane that has met only -inf gives exp(-inf), and not exp(-inf + inf).
+_LOWEST = tl.constexpr(-3.0e38)
+
+
+@triton.jit
+def _capped(z, softcap, CAPPED: tl.constexpr):
+    """The logits, and their slope."""
+    slope = 1.0
+    if CAPPED:
+        squashed = tanh(z / softcap)
+        z, slope = squashed * softcap, 1.0 - squashed * squashed
+    return z, slope
+
+
+@triton.jit
+def _weights(weight_ptr, column, CLASSES: tl.constexpr):
+    if weight_ptr is None:
+        return 1.0
+    else:
+        return tl.load(weight_ptr + column, column < CLASSES, other=0.0)
+
+
+@triton.jit
+def _columns(start, LANES: tl.constexpr):
+    return tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :] + start
+
+
+@triton.jit
+def _load(pointer, column, P: tl.constexpr, EDGE: tl.constexpr, POLICY: tl.constexpr):
+    if EDGE:
+        return tl.load(pointer + column, column < P.stride, other=0.0, eviction_policy=POLICY).to(tl.float32)
+    else:
+        return tl.load(pointer + column, eviction_policy=POLICY).to(tl.float32)
+
+
+@triton.jit
+def _measure(logits_ptr, weight_ptr, labelled, softcap, P: tl.constexpr, EDGE: tl.constexpr):
+    """Per lane: the largest logit, the sum of exponentials about it, and for smoothing two sums over the classes."""
+    lanes: tl.constexpr = P.lanes
+    tops = tl.full((lanes,), _LOWEST, tl.float32)
+    sums = tl.zeros((lanes,), tl.float32)
+    spreads = tl.zeros((lanes,), tl.float32)
+    masses = tl.zeros((lanes,), tl.float32)
+    for start in range(P.body if EDGE else 0, P.stride if EDGE else P.body, lanes * 8):
+        column = _columns(start, lanes)
+        z, _slope = _capped(_load(logits_ptr, column, P, EDGE, ""), softcap, P.capped)
+        if P.smooth:
+            weights = tl.where(column < P.classes, _weights(weight_ptr, column, P.classes), 0.0)
+            spreads += tl.sum(weights * (labelled - z), 1)
+            masses += tl.sum(weights, 1)
+        if EDGE:
+            z = tl.where(column < P.classes, z, float("-inf"))
+        higher = tl.maximum(tops, tl.max(z, 1))
+        sums = sums * tl.exp2((tops - higher) * LOG2_E) + tl.sum(tl.exp2((z - higher[:, None]) * LOG2_E), 1)
+        tops = higher
+    return tops, sums, spreads, masses
+
+
+@triton.jit
+def _differentiate(logits_ptr, weight_ptr, row, softcap, P: tl.constexpr, EDGE: tl.constexpr):
+    """Backwards: the blocks read last are the likeliest to be in the cache. The label's own term comes later."""
+    top, share, soft = row
+    lanes: tl.constexpr = P.lanes
+    first: tl.constexpr = P.body if EDGE else 0
+    blocks: tl.constexpr = ((P.stride if EDGE else P.body) - first + lanes * 8 - 1) // (lanes * 8)
+    for index in range(blocks):
+        column = _columns(first + (blocks - 1 - index) * (lanes * 8), lanes)
+        z, slope = _capped(_load(logits_ptr, column, P, EDGE, "evict_first"), softcap, P.capped)
+        gradient = tl.exp2((z - top) * LOG2_E) * share
+        if P.smooth:
+            gradient -= soft * _weights(weight_ptr, column, P.classes)
+        gradient *= slope
+        if EDGE:
+            gradient = tl.where(column < P.classes, gradient, 0.0)
+            tl.store(logits_ptr + column, gradient.to(logits_ptr.dtype.element_ty), column < P.stride)
+        else:
+            tl.store(logits_ptr + column, gradient.to(logits_ptr.dtype.element_ty))
+
+
+@kernel
+def softmax(
+    logits_ptr,
+    target_ptr,
+    weight_ptr,
+    gain_ptr,
+    loss_ptr,
+    gain_stride: tl.int64,
+    ignore_index: tl.int64,
+    smoothing: tl.float32,
+    softcap: tl.float32,
+    P: tl.constexpr,
+):
+    """A lane is 8 adjacent columns of one thread. It keeps a maximum of its own, so the loops need no barrier.
+
+    A row's `body` goes in whole blocks without masks, and the `EDGE` that remains with them.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * P.stride
+    label = tl.load(target_ptr + row)
+
+    if (label == ignore_index) | (label < 0) | (label >= P.classes):
+        tl.store(loss_ptr + row, 0.0)
+        if gain_ptr is not None:
+            for start in range(0, P.stride, P.lanes * 8):
+                column = _columns(start, P.lanes)
+                tl.store(logits_ptr + column, tl.zeros((P.lanes, 8), logits_ptr.dtype.element_ty), column < P.stride)
+    else:
+        labelled, slope = _capped(tl.load(logits_ptr + label).to(tl.float32), softcap, P.capped)
+        body = _measure(logits_ptr, weight_ptr, labelled, softcap, P, False)
+        edge = _measure(logits_ptr, weight_ptr, labelled, softcap, P, True)
+        top = tl.maximum(tl.max(body[0], 0), tl.max(edge[0], 0))
+        total = tl.sum(body[1] * tl.exp2((body[0] - top) * LOG2_E), 0)
+        total += tl.sum(edge[1] * tl.exp2((edge[0] - top) * LOG2_E), 0)
+
+        weight = _weights(weight_ptr, label, P.classes)
+        hard, soft = (1.0 - smoothing) * weight, smoothing / P.classes
+        mass = hard + soft * (tl.sum(body[3], 0) + tl.sum(edge[3], 0)) if P.smooth else hard
+        loss = mass * (tl.log(total) + (top - labelled))
+        if P.smooth:
+            loss += soft * (tl.sum(body[2], 0) + tl.sum(edge[2], 0))
+        tl.store(loss_ptr + row, loss)
+
+        if gain_ptr is not None:
+            gain = tl.load(gain_ptr + row * gain_stride)
+            share = tl.div_rn(mass, total)
+            own = (tl.exp2((labelled - top) * LOG2_E) * share - hard - soft * weight) * slope * gain
+            tl.debug_barrier()  # Every thread has read the label's logit.
+            _differentiate(logits_ptr, weight_ptr, (top, share * gain, soft * gain), softcap, P, True)
+            _differentiate(logits_ptr, weight_ptr, (top, share * gain, soft * gain), softcap, P, False)
+            tl.debug_barrier()
+            tl.store(logits_ptr + label, own.to(logits_ptr.dtype.element_ty))

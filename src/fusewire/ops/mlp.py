@@ -1,0 +1,200 @@
+"""A transformer's MLP as one operator, in any precision.
+
+`gate` and `up` are the activation's inputs: the outputs of the first layer and, in a gated MLP, of the second.
+Backward recomputes the activation from them, in the pass that reads them anyway. Three cases do otherwise:
+
+- An ungated MLP in 16 bits has no such pass. Its first product's epilogue writes the activation and its derivative.
+- An ungated MLP in "fp8-all" also keeps the activation, in fp8, which is faster.
+- A gated MLP in "fp8-all" keeps `gate` and `up` in fp8.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusewire.kernels import Backend
+from fusewire.kernels.operands import Operand
+from fusewire.kernels.torch.linear import apply
+from fusewire.ops.arguments import cast_input, check_parameter, gelu_kind
+from fusewire.ops.products import Products, Settings, as_operand, kept_quantized
+from fusewire.ops.projections import add_gradients
+from fusewire.quant import recipe as recipes
+from fusewire.quant.weight import Weight
+from fusewire.runtime.tensors import in_dtype, widened
+
+
+def gelu_mlp(
+    input: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    approximate: str = "none",
+    precision: str | None = None,
+) -> Tensor:
+    """`linear(gelu(linear(input, w1, b1)), w2, b2)` as one autograd node."""
+    return plain_mlp(gelu_kind(approximate), input, w1, b1, w2, b2, precision)
+
+
+def plain_mlp(
+    kind: str, input: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, precision: str | None
+) -> Tensor:
+    """`gelu_mlp` with any activation."""
+    x = cast_input(input)
+    recipes.check(precision, x)
+    check_parameter("w1", w1, x, (None, x.shape[-1]))
+    check_parameter("b1", b1, x, (w1.shape[0],))
+    check_parameter("w2", w2, x, (None, w1.shape[0]))
+    check_parameter("b2", b2, x, (w2.shape[0],))
+    return MLP(kind, x, (Weight(w1, b1), Weight(w2, b2)), precision)[0]
+
+
+def swiglu_mlp(input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, precision: str | None = None) -> Tensor:
+    """`down(silu(gate(input)) * up(input))`. It saves two hidden tensors for backward, where eager saves four."""
+    return gated_mlp("silu", input, w_gate, w_up, w_down, precision)
+
+
+def gated_mlp(kind: str, input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, precision: str | None) -> Tensor:
+    """`swiglu_mlp` with any activation."""
+    x = cast_input(input)
+    recipes.check(precision, x)
+    check_parameter("w_gate", w_gate, x, (None, x.shape[-1]))
+    check_parameter("w_up", w_up, x, tuple(w_gate.shape))
+    check_parameter("w_down", w_down, x, (None, w_gate.shape[0]))
+    return MLP(kind, x, (Weight(w_gate), Weight(w_up), Weight(w_down)), precision)[0]
+
+
+class Saved(NamedTuple):
+    """A matrix with an amax is in 8 bits. The last six are what each weight's `fprop` leaves."""
+
+    x8: Tensor | None = None
+    x_amax: Tensor | None = None
+    gate: Tensor | None = None
+    gate_amax: Tensor | None = None
+    up: Tensor | None = None
+    up_amax: Tensor | None = None
+    hidden: Tensor | None = None
+    hidden_amax: Tensor | None = None
+    dact: Tensor | None = None
+    w_gate_amax: Tensor | None = None
+    w_gate_low_rank: Tensor | None = None
+    w_up_amax: Tensor | None = None
+    w_up_low_rank: Tensor | None = None
+    w_down_amax: Tensor | None = None
+    w_down_low_rank: Tensor | None = None
+
+
+def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight]) -> tuple[list[Tensor], Saved]:
+    """`weights` are the gate's, in a gated MLP the up projection's, and the down projection's."""
+    kind, recipe, dtype, need_input, needs = settings
+    w_gate, w_down, is_gated = weights[0], weights[-1], len(weights) == 3
+    training = need_input or any(map(any, needs))
+    is_adapted = not (w_gate.lora_a is None and weights[1].lora_a is None and w_down.lora_a is None)
+    if recipe.fprop is None and not is_gated and not is_adapted:
+        matrix, bias = in_dtype(w_gate.matrix, dtype), in_dtype(w_gate.bias, dtype)
+        value, dact = backend.linear_activation(kind, x.wide, matrix, bias, training)
+        y = w_down.fprop(backend, Operand(value), dtype)[0]
+        return [y], Saved(hidden=value if needs[-1].matrix else None, dact=dact)
+
+    x = as_operand(backend, x, recipe.fprop)
+    gate, *left_by_gate = w_gate.fprop(backend, x, dtype)
+    up, *left_by_up = weights[1].fprop(backend, x, dtype) if is_gated else (None, None, None)
+    x8 = kept_quantized(x, recipe, needs[:-1])
+    del x
+    if recipe.wgrad is not None and training and up is not None and not is_adapted:
+        gate8, up8, hidden8 = backend.gate_and_keep(kind, gate, up)
+        hidden, kept = Operand(None, hidden8), (*gate8.for_saving(), *up8.for_saving(), None, None)
+    else:
+        hidden = backend.activate(kind, gate, up, recipe.fprop, w_down.lora_a is not None)
+        kept = (gate, None, up, None, *kept_quantized(hidden, recipe, needs[-1:])) if training else (None,) * 6  # type: ignore[assignment]
+    del gate, up
+    y, *left_by_down = w_down.fprop(backend, hidden, dtype)
+    return [y], Saved._make((*x8, *kept, None, *left_by_gate, *left_by_up, *left_by_down))
+
+
+def mlp_bwd(
+    backend: Backend,
+    settings: Settings,
+    x: Tensor | None,
+    weights: Sequence[Weight],
+    tensors: list[Any],
+    grads: Sequence[Tensor],
+    last_use: bool,
+) -> list[Any]:
+    """Each large tensor is dropped after its last use, which sets a step's peak of memory."""
+    kind, recipe, dtype, need_input, needs = settings
+    saved, format = Saved._make(tensors), recipe.fprop
+    input = Operand.restored(x if saved.x8 is None else saved.x8, saved.x_amax, format)
+    gate, up = Operand.restored(saved.gate, saved.gate_amax, format), Operand.restored(saved.up, saved.up_amax, format)
+    hidden, dact, left = Operand.restored(saved.hidden, saved.hidden_amax, format), saved.dact, saved[-6:]
+    w_gate, w_down, down_needs = weights[0], weights[-1], needs[-1]
+    need_hidden = need_input or any(map(any, needs[:-1]))
+    recompute = saved.hidden is None and (down_needs.matrix or down_needs.lora_a)
+    del saved
+    if last_use:
+        tensors.clear()
+
+    dy, dbias_down = w_down.incoming(backend, recipe, grads[0], need_hidden, down_needs)
+    low_rank = left[5], w_down.low_rank_gradient(dy, dtype)
+    if not recompute:
+        ddown = w_down.wgrad(backend, recipe, dy, hidden, low_rank, dtype, down_needs)
+        del hidden
+    bias, dbias = w_gate.bias if needs[0].bias else None, None
+    if not need_hidden:
+        if recompute:
+            hidden = _activation(backend, kind, gate, up, w_down.matrix.shape[1], grads[0])
+    elif dact is not None:
+        wide, dbias = backend.dact_product(dy.wide, in_dtype(w_down.matrix, dtype), dact, bias, last_use)
+        douts: Sequence[Operand] = (Operand(wide),)
+    else:
+        dhidden = w_down.dgrad(backend, dy, low_rank[1], left[4], dtype)
+        dy = Operand(dy.wide) if recipe.wgrad is None else dy
+        if gate.quantized is not None:
+            found: Any = backend.kept_gate_backward(kind, dhidden, gate.quantized, up.quantized, recompute)
+            *douts, hidden = (Operand(None, quantized) for quantized in found)
+        else:
+            need_matrices = any(need.matrix for need in needs[:-1])
+            is_adapted = w_gate.lora_a is not None or weights[-2].lora_a is not None
+            found = backend.activate_backward(
+                kind,
+                dhidden,
+                gate.wide,
+                up.wide,
+                recipe.gradient_format(need_input, need_matrices),
+                wide=format is None or is_adapted or (need_matrices and recipe.wgrad is None),
+                bias=bias,
+                activation=recompute,
+                overwrite_grad=True,
+                overwrite_inputs=last_use,
+            )
+            douts, dbias, hidden = found[:2], found.dbias, Operand(found.activation)
+        del dhidden, found
+    del gate, up, dact
+    if recompute:
+        ddown = w_down.wgrad(backend, recipe, dy, hidden, low_rank, dtype, down_needs)
+        del hidden
+    del dy
+
+    gradients: list[Any] = [None] * (1 if need_hidden else 4 * len(weights) - 3)
+    for index, weight in enumerate(weights[:-1] if need_hidden else ()):
+        amax, values = left[2 * index : 2 * index + 2]
+        add_gradients(gradients, backend, settings, weight, needs[index], douts[index], dbias, input, amax, values)
+    return [*gradients, ddown[0], dbias_down, *ddown[1:]]
+
+
+def _activation(backend: Backend, kind: str, gate: Operand, up: Operand, width: int, dy: Tensor) -> Operand:
+    """Recomputed in a pass of its own, where only the last layer trains."""
+    if gate.quantized is None:
+        return backend.activate(kind, gate.wide, up.wide, None)
+    a, b = (backend.dequantize(kept.quantized, width, widened(dy)) for kept in (gate, up))
+    return backend.activate(kind, a, b, gate.quantized.values.dtype)
+
+
+def _formula(kind: str, x: Tensor, weights: Sequence[Weight]) -> tuple[Tensor]:
+    hidden = apply(kind, weights[0].formula(x))
+    return (weights[-1].formula(hidden * weights[1].formula(x) if len(weights) == 3 else hidden),)
+
+
+MLP = Products("mlp", mlp_fwd, mlp_bwd, _formula, len(Saved._fields), chains=True)

@@ -1,1 +1,0 @@
-"""Pieces that several kernels share."""

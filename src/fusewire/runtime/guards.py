@@ -1,0 +1,27 @@
+"""Whether a kernel may serve a call, or torch must see plain operations."""
+
+import torch
+from torch import Tensor
+
+from fusewire.runtime.internals import func_transforms_active, is_batched, needs_plain_operations
+from fusewire.runtime.tensors import Tensors
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TRACING_TYPES = ("FakeTensor", "FunctionalTensor")
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this is an ordinary tensor, or stands for one while `torch.compile` traces."""
+    return type(tensor) in PLAIN_TYPES or type(tensor).__name__ in _TRACING_TYPES
+
+
+def needs_formula() -> bool:
+    """Whether a transform is active that can follow only plain PyTorch operations."""
+    return not torch.compiler.is_compiling() and needs_plain_operations()
+
+
+def needs_reference_backward(grads: Tensors) -> bool:
+    """Whether this backward is itself being differentiated or batched, which no kernel can follow."""
+    if torch.is_grad_enabled() or func_transforms_active():
+        return True
+    return any(grad is not None and is_batched(grad) for grad in grads)
