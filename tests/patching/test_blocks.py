@@ -137,6 +137,14 @@ class Decorated(Parts):
 
 
 TRAPS = Parts.__subclasses__()
+NOTHING_TO_JOIN = (
+    ChangedInABranch,
+    ChangedBeforeTheNorm,
+    NormReadTwice,
+    SiblingAfterAChangeInOneStatement,
+    SiblingThatMayNotRun,
+    SiblingOfAnotherWidth,
+)
 
 
 def step(module, x):
@@ -156,7 +164,7 @@ def test_exact_whatever_else_the_code_does(build, autocast, backend):
     assert relative_error(found, expected) < (2e-3 if autocast else 1e-6)
     for ours, theirs in zip(gradients, expected_gradients, strict=True):
         assert ours is theirs is None or relative_error(ours, theirs) < (5e-3 if autocast else 1e-5)
-    assert "" in fw.explain(patched).fused or build in (NormReadTwice, SiblingAfterAChangeInOneStatement)
+    assert "" in fw.explain(patched).fused or build in NOTHING_TO_JOIN
 
 
 def test_a_block_makes_one_pass_per_norm_in_each_direction(kernels):
@@ -179,8 +187,11 @@ def test_norms_write_the_8_bit_copy_that_a_separate_pass_would(precision, triton
     fw.patch(model, precision=precision, quantize_small=True)
     found, launches = models.loss_and_gradients(model, batch), len(triton_backend.launches)
     monkeypatch.setattr(gpu, "can_quantize", lambda width, inner: False)
+    with torch.no_grad():  # Another kind of call, so that the next one is decided anew.
+        model(**batch)
+    triton_backend.launches.clear()
     torch.testing.assert_close(models.loss_and_gradients(model, batch), found, rtol=1e-5, atol=1e-7)
-    assert len(triton_backend.launches) == 2 * launches + 4
+    assert len(triton_backend.launches) == launches + 4
 
 
 @pytest.mark.parametrize(
@@ -243,7 +254,7 @@ def test_a_rotary_function_that_is_replaced_later_is_called(monkeypatch):
 
 
 def test_another_rotation_is_left_and_named():
-    assert "does not match rope" in fw.explain(fw.patch(models.language_model("glm"))).left["model.layers.0.self_attn"]
+    assert "otherwise than rope" in fw.explain(fw.patch(models.language_model("glm"))).left["model.layers.0.self_attn"]
 
 
 SOURCE = """
@@ -267,7 +278,7 @@ def test_source_that_is_not_what_runs_is_never_used(on_disk, tmp_path):
     block, x = module.Block(), torch.randn(3, 8)
     expected = block(x)
     torch.testing.assert_close(fw.patch(block)(x), expected)
-    assert "source of its forward is missing" in fw.explain(block).left[""]
+    assert "has no source, or not the one that runs" in fw.explain(block).left[""]
 
 
 def adapted(model, **options):

@@ -18,15 +18,9 @@ from tests.support.backends import Backend
 from tests.support.models import labels
 
 LOSS = {"linear_cross_entropy": 1, "head of a fused loss": 1}
-DECODER = LOSS | {"add + norm": 2, "rope, projections": 2}
+DECODER = LOSS | {"add + norm": 2, "projections, rope": 2}
 LLAMA = DECODER | {"rms_norm": 5, "swiglu_mlp": 2}
-BERT = LOSS | {
-    "layer_norm": 6,
-    "gelu_mlp + norm": 2,
-    "projections": 2,
-    "add + norm": 4,
-    "its layers share their input": 2,
-}
+BERT = LOSS | {"layer_norm": 6, "gelu_mlp": 2, "projections": 2, "add + norm": 5}
 VIT = {"layer_norm": 5, "add + norm": 2, "projections": 2, "gelu_mlp": 2}
 FUSED = {
     "llama": LLAMA,
@@ -105,7 +99,7 @@ def test_poly_norm_decoder(backend):
     model = models.language_model("llama")
     for layer in model.model.layers:
         layer.mlp.act_fn = models.disturbed(EagerPolyNorm())
-    fused = DECODER | {"rms_norm": 5, "poly_norm": 2, "gated activation, projections": 2}
+    fused = DECODER | {"rms_norm": 5, "poly_norm": 2, "projections, gated activation": 2}
     assert_same_step(model, models.tokens(backend.device), backend, fused)
 
 

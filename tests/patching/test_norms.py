@@ -99,7 +99,7 @@ def test_the_result_keeps_the_modules_own_dtype(name, autocast):
 def test_look_alikes_are_left_and_reported(name, width):
     report = fw.explain(beside_a_norm(custom_norm(LOOK_ALIKES[name], width)))
     assert list(report.fused) == ["1"]
-    assert "matched neither" in report.left["0"]
+    assert report.left["0"].startswith("CustomNorm: its forward ")
 
 
 def test_a_subclass_with_another_formula_is_left():

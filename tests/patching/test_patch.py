@@ -125,7 +125,7 @@ def test_accelerate_hooks_survive_patch_and_unpatch(model, hook_first):
 def test_skip(model, skip, fused):
     report = fw.explain(fw.patch(model, skip=skip))
     assert list(report.fused) == fused
-    assert all("skipped by" in reason for reason in report.left.values())
+    assert {name for name, reason in report.left.items() if "skipped by" in reason} == {"1.0", "1.1", "2"} - set(fused)
 
 
 def test_warnings_for_no_match(model):

@@ -10,10 +10,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewire as fw
+from fusewire import kernels
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
-from fusewire.ops.feeding import Feeding
-from fusewire.ops.norm import normalize
+from fusewire.kernels.operands import QuantizedTensor
 from fusewire.runtime import backends, devices
 from fusewire.runtime.launch import Launch
 
@@ -78,7 +78,8 @@ def compile_options():
     fw.add_layer_norm(x, x.float(), 1024, dropout_p=0.1)[0].sum().backward()
     fw.layer_norm(x, 1024, return_stats=True)
     fw.layer_norm(x[:9], 1024, x[0]).sum().backward()
-    normalize(x, x, 1024, None, None, 1e-5, False, feeding=Feeding(False, torch.int8))
+    options, copy = (1024, 1, False, 1e-5, 0.0, 0.0, x.dtype, None), QuantizedTensor.empty(x, 600, 1024, torch.int8)
+    kernels.load("triton").norm_fwd(x, x, None, None, None, *options, quantized=copy)
     head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
     fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()
     for dtype in (torch.float16, torch.float32):

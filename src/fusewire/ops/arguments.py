@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.ops import sharing
 from fusewire.runtime import autocast, checks
 from fusewire.runtime.tensors import in_dtype
 
@@ -27,7 +26,7 @@ def cast_input(input: Tensor) -> Tensor:
     dtype = autocast.active_dtype(input)
     if dtype is None or input.dtype in (dtype, torch.float64):
         return input
-    return sharing.once("cast", input, (dtype, torch.is_grad_enabled()), lambda: input.to(dtype))
+    return input.to(dtype)
 
 
 def cast_parameter(

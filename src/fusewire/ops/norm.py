@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels.torch.dropout import draw_seed
-from fusewire.ops.feeding import Feeding
 from fusewire.ops.norm_autograd import NORM
 from fusewire.ops.norm_shortcut import try_norm
-from fusewire.ops.traced_fork import traced_fork
 from fusewire.runtime import checks
 from fusewire.runtime.autocast import float32_devices, in_float32
 from fusewire.runtime.tensors import promoted
@@ -129,7 +127,6 @@ def normalize(
     dropout_p: float = 0.0,
     stats: bool = False,
     dtype: torch.dtype | None = None,
-    feeding: Feeding | None = None,
 ) -> Any:
     """Check the arguments and return `(y, sum, mean, std)`. `dtype` is `y`'s, and torch's own by default."""
     checks.floating("input", input)
@@ -166,9 +163,7 @@ def normalize(
     seed = draw_seed(input.device) if dropout_p else None
     stats_rows = math.prod(sizes[:start] + sizes[end:]) if stats else None
     options = (math.prod(shape), inner, center, eps, weight_offset, dropout_p, dtype, stats_rows)
-    if feeding is not None and feeding.fork and torch.compiler.is_compiling():
-        return traced_fork(input, weight, bias, options)
-    results = NORM((input, residual, weight, bias, seed), options, feeding)
+    results = NORM((input, residual, weight, bias, seed), options)
     if moved is None and not stats:
         return results
     y, total, mean, std = results

@@ -18,8 +18,8 @@ def norm_fwd(backend: Backend, *arguments: Any) -> Tensors:
     return backend.norm_fwd(*arguments)
 
 
-def norm_bwd(backend: Backend, *arguments: Any, **keywords: Any) -> Tensors:
-    return backend.norm_bwd(*arguments, **keywords)
+def norm_bwd(backend: Backend, *arguments: Any) -> Tensors:
+    return backend.norm_bwd(*arguments)
 
 
 def gradient_dtypes(
@@ -34,11 +34,7 @@ def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results:
     x, residual, weight, bias, seed = tensors
     _, total, mean, std = results
     ctx.options, ctx.dtypes = options[:6], (x.dtype, None if residual is None else residual.dtype)
-    if total is not None and getattr(getattr(ctx, "kernels", None), "keeps_terms", False):
-        wide, narrow = (x, residual) if x.dtype is total.dtype else (residual, x)
-        ctx.save_for_backward(wide, weight, bias, seed, narrow)
-    else:
-        ctx.save_for_backward(x if total is None else total, weight, bias, seed)
+    ctx.save_for_backward(x if total is None else total, weight, bias, seed)
     if total is not None:
         ctx.set_materialize_grads(False)
     if mean is not None:
@@ -46,7 +42,7 @@ def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results:
 
 
 def _differentiate(ctx: Any, backward: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
-    x, weight, bias, seed, *addend = ctx.saved_tensors
+    x, weight, bias, seed = ctx.saved_tensors
     if grads[0] is None or needs_reference_backward(grads):
         backward = reference.norm_bwd
     dtypes = gradient_dtypes(ctx.dtypes[0], ctx.dtypes[1], needs, seed is not None)
@@ -59,7 +55,6 @@ def _differentiate(ctx: Any, backward: Any, needs: Sequence[bool], grads: Tensor
         *ctx.options,
         *dtypes,
         needs[2:4],
-        **({"addend": addend[0]} if addend else {}),
     )
     return dx, dx if needs[1] and dtypes[1] is None else dresidual, dweight, dbias, None
 

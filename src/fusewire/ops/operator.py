@@ -56,8 +56,7 @@ class Operator:
         self._register_autograd()
         self._apply = self._direct_function()
 
-    def __call__(self, tensors: Tensors, options: tuple[Any, ...], variant: Callable[[Any], Any] | None = None) -> Any:
-        """`variant` wraps the back end's module, for extras that only a direct kernel call gives."""
+    def __call__(self, tensors: Tensors, options: tuple[Any, ...]) -> Any:
         compiling = _is_compiling()
         refusal = None
         if not compiling and needs_plain_operations():
@@ -82,8 +81,6 @@ class Operator:
         if traced:
             return self.forward_op(backend, *tensors, *options)
         loaded = kernels.load(backend)
-        if variant is not None:
-            loaded = variant(loaded)
         tensors = with_true_signs(tensors)
         if differentiable and torch.is_grad_enabled():
             return self._apply(loaded, options, *tensors)

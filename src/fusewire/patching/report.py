@@ -3,6 +3,14 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fusewire.patching import state
+from fusewire.patching.match import layers, norms
+from fusewire.patching.planned import PlanFusion
+from fusewire.runtime import backends
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +29,7 @@ class Report:
         sections = (
             ("Fused", self.fused),
             ("Left alone", self.left),
-            ("Stepped aside in the last call", self.stepped_aside),
+            ("Stepped aside in the last step", self.stepped_aside),
         )
         for title, entries in sections:
             if entries:
@@ -40,3 +48,77 @@ def _grouped(entries: dict[str, str]) -> list[str]:
     ]
     width = max(len(name) for name, _ in rows)
     return [f"  {name:<{width}}  {text}" for name, text in rows]
+
+
+def _below(name: str, path: str) -> str:
+    return f"{name}.{path}".strip(".")
+
+
+def report_on(model: nn.Module) -> Report:
+    modules = {name: module for name, module in model.named_modules() if state.of(module) is not None}
+    states = {name: state.of(module) for name, module in modules.items()}
+    fusions = {name: own.fusions["forward"] for name, own in states.items() if "forward" in own.fusions}
+    last_step = max((fusion.last_step for fusion in fusions.values()), default=0)
+    # The modules whose work is part of a step, and for each whose work was called for, why it was not fused then.
+    members: set[nn.Module] = set()
+    called: dict[str, str | None] = {}
+    fused = {}
+    for name, fusion in fusions.items():
+        plan = fusion.current(modules[name]) if isinstance(fusion, PlanFusion) else None
+        steps: Any = getattr(plan, "steps", ())
+        refusals = fusion.refusals if fusion.last_step == last_step else None
+        for step in steps:
+            members.update(inner for path in step.members for inner in modules[name].get_submodule(path).modules())
+            for path in (step.owner, *step.members) if refusals is not None and None not in refusals else ():
+                while path:  # The plan has stood in for each module on the way down.
+                    called[_below(name, path)] = called.get(_below(name, path)) or refusals.get(step.segment)  # type: ignore[union-attr]
+                    path = path.rpartition(".")[0]
+        if refusals is not None:
+            called[name] = next(filter(None, refusals.values()), None)
+        if label := _label(modules[name], fusion, steps):
+            fused[name] = label
+            members.add(modules[name])
+
+    stepped_aside = {}
+    compiled = [
+        name for name, module in model.named_modules() if module._compiled_call_impl or name.endswith("._orig_mod")
+    ]
+    for name in fused:
+        is_compiled = any(f"{name}.".startswith(f"{outer}.") or not outer for outer in compiled)
+        reason = getattr(fusions[name], "lost", None) or called.get(name)
+        if reason is None and last_step and name not in called and not is_compiled:
+            reason = fusions[name].unused
+        if reason is None and last_step and states[name].precision and not modules[name].training:
+            reason = "8 bits apply in training mode only"
+        if reason:
+            stepped_aside[name] = reason
+    left = {
+        name: states[name].left or _why_left(module, states[name]) * (module not in members)
+        for name, module in modules.items()
+    }
+    devices = sorted({parameter.device.type for parameter in model.parameters()} - {"meta"})
+    described = {device: backends.describe(device) for device in devices}
+    return Report(fused, {name: reason for name, reason in left.items() if reason}, stepped_aside, described)
+
+
+def _label(module: nn.Module, fusion: state.Fusion, steps: Any) -> str:
+    if (precision := state.of(module).precision) is not None:
+        return f"linear ({precision})"
+    mlps = [step.members[0] for step in steps if not step.owner and "mlp" in step.label]
+    precision = state.of(layers.base_of(module.get_submodule(mlps[0]))).precision if mlps else None
+    return fusion.label.replace("_mlp", f"_mlp ({precision})") if precision else fusion.label
+
+
+def _why_left(module: nn.Module, own: state.State) -> str:
+    """For a module with a product or a norm that is in no fusion. Empty for any other."""
+    is_layer = hasattr(module, "in_features") and not layers.is_lora(module)
+    matrices = [t for t in module._parameters.values() if t is not None and not nn.parameter.is_lazy(t) and t.ndim > 1]
+    if not (is_layer or norms.may_be_one(module) or (matrices and "embed" not in type(module).__name__.lower())):
+        return ""
+    if own.skipped:
+        return f"skipped by the pattern {own.skipped!r}"
+    if layers.is_linear(module):
+        return "a linear layer with no neighbour to fuse with, so it runs torch's own product"
+    if "expert" in f"{own.name} {type(module).__name__}".lower():
+        return "mixture-of-experts layers have no fused kernel"
+    return f"there is no fused kernel for a {type(module).__name__}"

@@ -1,44 +1,162 @@
-"""What the rules need to know about a whole model."""
+"""Deciding what each module of a model gets, and deciding again when the model's structure changes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
+from torch.jit import ScriptModule
+
+from fusewire.patching import loss, quantizing, rewrite, state
+from fusewire.patching.match import layers, norms
+from fusewire.patching.planned import PlanFusion, is_worth_running
+from fusewire.patching.state import Fusion, Options, State
 
 
-@dataclass
-class Survey:
-    """One `patch` call. Modules are decided children first, and `outcomes` holds those decided so far."""
-
-    precision: str | None
-    quantize_small: bool
-    skipped: dict[nn.Module, str]
-    # None if the model has no repeated blocks, and is perhaps a single one.
-    in_blocks: set[nn.Module] | None
-    experts: set[nn.Module]
-    adapters: set[nn.Module]
-    outcomes: dict[nn.Module, Any] = field(default_factory=dict)
-    # Probes' results, which spare identical modules their own.
-    findings: dict[Any, Any] = field(default_factory=dict)
+def _blocks_in(container: nn.Module) -> list[nn.Module]:
+    """Repeated blocks are the composite members of a list, or the repeated ones of a sequence."""
+    is_list = isinstance(container, nn.ModuleList)
+    members = container._modules.values() if is_list or isinstance(container, nn.Sequential) else ()
+    blocks = [member for member in members if member is not None and member._modules and not layers.is_lora(member)]
+    counts = Counter(map(type, blocks))
+    return [block for block in blocks if is_list or counts[type(block)] > 1]
 
 
-def modules_in_blocks(model: nn.Module) -> set[nn.Module] | None:
-    """All modules inside repeated blocks: composite members of a list, or repeated ones of a sequence."""
-    found: set[nn.Module] = set()
-    for container in model.modules():
-        if isinstance(container, (nn.ModuleList, nn.Sequential)):
-            blocks = [child for child in container if child is not None and child._modules]
-            counts = Counter(map(type, blocks))
-            for block in blocks:
-                if isinstance(container, nn.ModuleList) or counts[type(block)] > 1:
-                    found.update(block.modules())
-    return found or None
+def _placed(module: nn.Module, own: State, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, State]]:
+    """Each module with a fresh state, children first."""
+    seen.add(module)
+    own.skipped = own.skipped or next((pattern for pattern in own.options.skip if fnmatchcase(own.name, pattern)), None)
+    own.apart = "is skipped" if own.skipped else own.apart
+    blocks = _blocks_in(module)
+    for name, child in module._modules.items():
+        if child is not None and child not in seen:
+            apart = "is a repeated block" if child in blocks else None
+            below = State(
+                f"{own.name}.{name}".lstrip("."), own.options, bool(apart) or own.in_block, own.skipped, apart
+            )
+            yield from _placed(child, below, seen)
+    yield module, own
 
 
-def modules_in_experts(model: nn.Module) -> set[nn.Module]:
-    return {module for name, module in model.named_modules() if "experts" in name.split(".")}
+def survey(model: nn.Module, options: Options) -> None:
+    """Patch a whole model."""
+    _decide(model, State("", options, False if any(map(_blocks_in, model.modules())) else None))
 
 
-def modules_in_adapters(model: nn.Module) -> set[nn.Module]:
-    return {module for name, module in model.named_modules() if ".lora_" in f".{name}"}
+def _decide(root: nn.Module, own: State) -> None:
+    states = dict(_placed(root, own, set()))
+    for name, module in root.named_modules(prefix=own.name, remove_duplicate=False) if own.options.skip else ():
+        pattern = next((pattern for pattern in own.options.skip if fnmatchcase(name, pattern)), None)
+        for inner in module.modules() if pattern else ():  # A shared module may be skipped by its second name.
+            states[inner].skipped, states[inner].apart = pattern, "is skipped"
+    before = {module: state.of(module) for module in states}
+    try:
+        # Plans read their children's states, so those go on first.
+        for module, new in states.items():
+            state.install(module, new)
+        if own.options.fuse_loss:
+            loss.match_all(states)
+        for module in states:
+            _plan(module, states)
+        for module, new in states.items():
+            if new.precision is not None and not state.has_foreign_forward(module):
+                new.fusions.setdefault("forward", PlanFusion(rewrite.plan_for(module)))
+            holds_blocks = any(map(_blocks_in, module.children())) and not new.in_block
+            if (
+                module._modules
+                and not isinstance(module, ScriptModule)
+                and (module is root or holds_blocks or loss.is_fused(new))
+            ):
+                new.fusions |= {"_call_impl": _Watcher("_call_impl"), "train": _Watcher("train")}
+            state.install(module, new)
+    except BaseException:  # A failure leaves the model as it was.
+        for module, old in before.items():
+            state.install(module, old)
+        raise
+    for module, new in states.items():
+        if "train" in new.fusions:
+            new.fusions["train"].outline = new.fusions["_call_impl"].outline = _Outline(module)  # type: ignore[attr-defined]
+
+
+def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
+    own = states[module]
+    if isinstance(module, ScriptModule) or type(module).forward is nn.Module.forward:
+        return
+    if layers.is_linear(module):
+        quantizing.decide_alone(module, own)
+        return
+    if module._modules:
+        if (
+            layers.is_lora(module)
+            or hasattr(module, "parametrizations")
+            or (not own.in_block and any(states[inner].in_block for inner in module.modules()))
+        ):
+            return
+    elif not norms.may_be_one(module):
+        return
+    if own.skipped or own.fusions:
+        return
+    # accelerate keeps the forward that it wraps, so a hook that came after the first patch still reaches ours.
+    if state.has_foreign_forward(module) and not state.is_wrapped(module):
+        own.left = "something else has replaced its forward, such as an offload hook"
+        return
+    plan = rewrite.plan_for(module)
+    own.left = own.left or plan.notes.get("")
+    if is_worth_running(plan) or plan.is_hindered:
+        own.fusions["forward"] = PlanFusion(plan)
+    for step in plan.steps:
+        if not step.owner and step.label.startswith(("projections", "gelu", "geglu", "silu", "swiglu")):
+            members = [layers.base_of(module.get_submodule(name)) for name in step.members]
+            quantizing.decide_together({member: states[member] for member in members}, "mlp" in step.label)
+
+
+class _Outline:
+    """A model's structure, in a form that is quick to compare."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = list(root.modules())
+        self._kinds = list(map(type, self._modules))
+        self._children = [dict(module._modules) for module in self._modules]
+        self._fused = [module for module in self._modules if "forward" in vars(module)]
+
+    def has_changed(self) -> bool:
+        """The `kernels` package removes every instance's own forward when a model changes its mode."""
+        return (
+            [module._modules for module in self._modules] != self._children
+            or list(map(type, self._modules)) != self._kinds
+            or not all("forward" in module.__dict__ for module in self._fused)
+        )
+
+
+class _Watcher(Fusion):
+    """On the model and its blocks' owners: catches up with changes before a call, and after `train` or `eval`."""
+
+    outline: _Outline
+
+    def __init__(self, method: str) -> None:
+        self._method = method
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._method == "_call_impl":
+            if not torch.compiler.is_compiling() and not getattr(module, "_is_replica", False):
+                catch_up(module)
+            return type(module)._call_impl(module, *args, **kwargs)
+        was_training, result = module.training, type(module).train(module, *args, **kwargs)
+        if not catch_up(module) and module.training != was_training:
+            # Now, because a compiled block cannot choose another plan.
+            for inner in module.modules():
+                fusion = getattr(state.of(inner), "fusions", {}).get("forward")
+                if isinstance(fusion, PlanFusion):
+                    fusion.current(inner)
+        return result
+
+
+def catch_up(module: nn.Module) -> bool:
+    """Decide again for a watched module and all inside it if its structure has changed, and say whether it had."""
+    own = state.of(module)
+    if own is None or "train" not in own.fusions or not own.fusions["train"].outline.has_changed():
+        return False
+    _decide(module, State(own.name, own.options, own.in_block, own.skipped, own.apart))
+    return True

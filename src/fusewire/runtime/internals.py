@@ -36,6 +36,8 @@ func_transforms_active = _private("_are_functorch_transforms_active", lambda: Tr
 is_batched = _private("_functorch.is_legacy_batchedtensor", _has_no_memory)
 jit_tracing = _private("_is_tracing", torch.jit.is_tracing)
 keeps_graph = _private("_autograd._get_current_graph_task_keep_graph", lambda: True)
+# The number of the backward pass that this thread is in, or -1.
+current_backward = _private("_current_graph_task_id", lambda: -1)
 saved_tensor_hooks = _private("_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
 # False inside a custom autograd function's forward.
 forward_gradients_enabled = _private("_is_fwd_grad_enabled", torch.is_grad_enabled)

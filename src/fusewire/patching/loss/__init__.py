@@ -14,13 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.ops.arguments import cast_input
-from fusewire.patching import fusion, layers
-from fusewire.patching.fusion import Fusion
-from fusewire.patching.logits import WATCHING_GRADIENTS, DeferredLogits, HeadCall
-from fusewire.patching.survey import Survey
+from fusewire.patching import state
+from fusewire.patching.loss.logits import WATCHING_GRADIENTS, DeferredLogits, HeadCall
+from fusewire.patching.match import layers
+from fusewire.patching.state import Fusion, State
+from fusewire.runtime.backends import KERNEL_DTYPES
+from fusewire.runtime.guards import is_plain
 from fusewire.runtime.internals import saved_tensor_hooks
 
 _LABELS = ("labels", "targets", "target")
+_HEAD = "is a loss's head"
 _LOSS_NAMES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
 
 
@@ -42,6 +45,7 @@ def _modes() -> tuple[Any, ...]:
 
 class LossFusion(Fusion):
     label = "linear_cross_entropy"
+    unused = "its forward was not called in the last step: the trainer, as TRL does, computes the loss in its own way"
 
     def __init__(self, path: list[str], labels: str, position: int, builds_criterion: bool) -> None:
         self.builds_criterion = builds_criterion
@@ -56,7 +60,7 @@ class LossFusion(Fusion):
             chain.append(module := None if module is None else module._modules.get(name))
         return chain
 
-    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _refusal(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
         if not module.training or labels is None:
             return "the loss is fused only in training mode with labels"
@@ -67,17 +71,20 @@ class LossFusion(Fusion):
         if vars(module).get("_loss_function") is not None:
             return "it has been given a loss function of its own"
         *between, head = self._chain(module)
-        if head is None or not layers.is_linear(head) or not isinstance(fusion.state(head), HeadFusion):
+        if head is None or not layers.is_linear(head) or "_call_impl" not in getattr(state.of(head), "fusions", ()):
             return f"{'.'.join(self.path)} has been replaced by a {type(head).__name__}"
         if layers.global_hooks():
             return "a global module hook must see its logits"
         for name, child in zip(self.path, (*between, head), strict=True):
-            reason = layers.child_obstacle(name, child, type(child))
-            if reason is not None and not (child is head and _has_only_sharding_hooks(head)):
-                return reason
+            reason = layers.hindrance(child)
+            if reason not in (None, _HEAD) and not (child is head and _has_only_sharding_hooks(head)):
+                return f"{name} {reason}"
         return None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self.note_call(refusal := self._refusal(module, args, kwargs))
+        if refusal is not None:
+            return type(module).forward(module, *args, **kwargs)
         previous = _deferring.head, _deferring.modes, _deferring.calls
         calls: list[HeadCall] = []
         _deferring.head, _deferring.modes, _deferring.calls = self._chain(module)[-1], _modes(), calls
@@ -86,7 +93,7 @@ class LossFusion(Fusion):
         finally:
             _deferring.head, _deferring.modes, _deferring.calls = previous
         if not torch.compiler.is_compiling() and (not calls or any(call.is_computed for call in calls)):
-            self.stepped_aside = "its forward does more with the logits than a cross-entropy"
+            self.note_call("its forward does more with the logits than a cross-entropy")
         for call in calls:
             call.close()
         return outputs
@@ -95,7 +102,7 @@ class LossFusion(Fusion):
 def _has_only_sharding_hooks(head: nn.Module) -> bool:
     is_sharded = any(base.__name__ == "FSDPModule" for base in type(head).__mro__)
     hooks = len(head._forward_pre_hooks), len(head._forward_hooks), len(head._backward_hooks | head._backward_pre_hooks)
-    return is_sharded and hooks == (1, 1, 0) and not fusion.has_foreign_forward(head)
+    return is_sharded and hooks == (1, 1, 0) and not state.has_foreign_forward(head)
 
 
 def _settled(value: Any) -> Any:
@@ -118,7 +125,7 @@ def _settled(value: Any) -> Any:
 def _deferred(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DeferredLogits | None:
     if kwargs or _deferring.head is not head or _deferring.modes != _modes():
         return None
-    if fusion.one_tensor_obstacle(args, kwargs) or layers.tensor_obstacle(args[0]):
+    if len(args) != 1 or not is_plain(args[0]) or args[0].dtype not in KERNEL_DTYPES or args[0].is_nested:
         return None
     hidden = cast_input(args[0])  # Now, as the layer would.
     classes = head.out_features if isinstance(head, nn.Linear) else head.nf
@@ -129,13 +136,8 @@ def _deferred(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Defer
 class HeadFusion(Fusion):
     label = "head of a fused loss"
 
-    def __init__(self) -> None:
-        self.also = _HeadCallFusion()
-
-    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        return None
-
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.note_call()
         # `torch.compile` comes here without passing `_call_impl`.
         if (logits := _deferred(module, args, kwargs)) is not None:
             return logits
@@ -149,38 +151,41 @@ class HeadFusion(Fusion):
 class _HeadCallFusion(Fusion):
     """Puts the call off ahead of the head's hooks, so that FSDP2 sees one call, and not two."""
 
-    method = "_call_impl"
-    label = ""
-
-    def obstacle(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        return None
-
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         logits = _deferred(module, args, kwargs)
         return type(module)._call_impl(module, *args, **kwargs) if logits is None else logits
 
 
-def match_all(model: nn.Module, survey: Survey) -> dict[nn.Module, Fusion | str]:
-    """For each innermost module that takes labels and holds a head onto its vocabulary: its fusion, and the head's."""
-    found: dict[nn.Module, Fusion | str] = {}
-    for module in reversed(list(model.modules())):
+def is_fused(own: State) -> bool:
+    return isinstance(own.fusions.get("forward"), LossFusion)
+
+
+def match_all(states: dict[nn.Module, State]) -> None:
+    """Fuse the loss of each innermost module that takes labels and holds a head onto its vocabulary."""
+    found: set[nn.Module] = set()
+    for module, own in states.items():
         labels = _labels_parameter(module)
-        path = None if labels is None else _head_path(module, survey)
-        if labels is None or path is None or any(inner in found for inner in module.modules()):
+        path = None if labels is None else _head_path(module, states)
+        if labels is None or path is None or not found.isdisjoint(module.modules()):
             continue
-        head = module.get_submodule(path)
-        if module in survey.skipped or head in survey.skipped:
-            found[module] = "its loss is not fused, since its head is skipped"
-        elif not layers.is_linear(head) or fusion.has_foreign_forward(head) or fusion.has_foreign_forward(module):
-            found[module] = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
+        found.add(module)
+        head: Any = module.get_submodule(path)
+        if hasattr(head, "modules_to_save") and len(head.active_adapters) == 1:  # PEFT trains a copy of the head.
+            head = module.get_submodule(path := f"{path}.modules_to_save.{head.active_adapters[0]}")
+        if own.skipped or states[head].skipped:
+            own.left = "its loss is not fused, since its head is skipped"
+        elif not layers.is_linear(head) or any(
+            state.has_foreign_forward(m) and not state.is_wrapped(m) for m in (head, module)
+        ):
+            own.left = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
         elif not _has_cross_entropy(module):
-            found[module] = "its loss is not fused, since its forward shows no cross-entropy"
+            own.left = "its loss is not fused, since its forward shows no cross-entropy"
         elif _names(module) & {*WATCHING_GRADIENTS, "Tensor", "is_tensor"}:
-            found[module] = "its loss is not fused, since its forward may look at the logits' type or gradient"
+            own.left = "its loss is not fused, since its forward may look at the logits' type or gradient"
         else:
-            builds_criterion = "CrossEntropyLoss" in _names(module)
-            found |= {module: LossFusion(path.split("."), *labels, builds_criterion), head: HeadFusion()}
-    return found
+            own.fusions["forward"] = LossFusion(path.split("."), *labels, "CrossEntropyLoss" in _names(module))
+            states[head].fusions |= {"forward": HeadFusion(), "_call_impl": _HeadCallFusion()}
+            states[head].apart = _HEAD
 
 
 def _labels_parameter(module: nn.Module) -> tuple[str, int] | None:
@@ -193,9 +198,9 @@ def _labels_parameter(module: nn.Module) -> tuple[str, int] | None:
     return next(((name, names.index(name)) for name in _LABELS if name in names), None)
 
 
-def _head_path(module: nn.Module, survey: Survey) -> str | None:
+def _head_path(module: nn.Module, states: dict[nn.Module, State]) -> str | None:
     """The head that the model names, or else the last layer with as many outputs as the first embedding has rows."""
-    named = {name: child for name, child in module.named_modules() if name and child not in (survey.in_blocks or ())}
+    named = {name: child for name, child in module.named_modules() if name and not states[child].in_block}
     if hasattr(module, "get_output_embeddings"):
         try:
             head = module.get_output_embeddings()  # type: ignore[operator]

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewire.ops.linear_loss import linear_cross_entropy
-from fusewire.patching.layers import version_of
 from fusewire.runtime import autocast
 from fusewire.runtime.internals import forward_gradients_enabled
 
@@ -21,6 +20,11 @@ _OPERATORS = (
 _CROSS_ENTROPY_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
 WATCHING_GRADIENTS = frozenset({"register_hook", "retain_grad", "grad"})
 _ADVICE = "pass fuse_loss=False to fusewire.patch"
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """What shows a change in place, where torch counts them."""
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
 
 
 class HeadCall:

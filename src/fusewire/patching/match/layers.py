@@ -1,0 +1,84 @@
+"""Linear layers, with or without a LoRA adapter, and when a parent may do a child's work without calling it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from fusewire.patching import state
+
+
+def is_linear(module: nn.Module) -> bool:
+    """A layer that computes `F.linear`. Subclasses with a forward of their own, quantised ones too, do not."""
+    if module._modules or isinstance(module, (torch.jit.ScriptModule, LazyModuleMixin)):
+        return False
+    # GPT-2's linear layer, whose weight is [inputs, outputs].
+    is_conv1d = type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    return type(module).forward is nn.Linear.forward or is_conv1d
+
+
+def is_lora(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear" and type(module).__module__ == "peft.tuners.lora.layer"
+
+
+def base_of(module: Any) -> nn.Module:
+    return module.base_layer if is_lora(module) else module
+
+
+def tensor_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, past `nn.Module`'s slow search where the tensor is a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """The weight as [outputs, inputs]."""
+    weight = tensor_of(layer, "weight")
+    return weight if isinstance(layer, nn.Linear) else weight.t()
+
+
+def precision_of(layer: nn.Module) -> str | None:
+    """8 bits apply in training mode only."""
+    found = state.of(layer)
+    return found.precision if found is not None and layer.training else None
+
+
+def hindrance(child: nn.Module) -> str | None:
+    """Why a parent must call this child as usual, or None."""
+    if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+        return "has a hook"
+    if child._compiled_call_impl is not None:
+        return "is compiled on its own"
+    if state.has_foreign_forward(child):
+        return "has had its forward replaced"
+    found = state.of(child)
+    return None if found is None else found.apart
+
+
+def is_unhindered(child: nn.Module, kind: type, forward: object) -> bool:
+    """Adapters, parametrisations and sharding all change a module's class."""
+    return type(child) is kind and kind.forward is forward and hindrance(child) is None  # type: ignore[attr-defined]
+
+
+def adapter_of(layer: Any) -> str | None:
+    """The name of a LoRA layer's adapter, if just one is active and a fused step can run it."""
+    children = layer._modules
+    active = [name for name in layer.active_adapters if name in children["lora_A"]._modules]
+    if layer.disable_adapters or layer.merged or len(active) != 1 or active[0] in layer.lora_variant:
+        return None
+    down, up, dropout = [children[part]._modules[active[0]] for part in ("lora_A", "lora_B", "lora_dropout")]
+    drops = type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or (dropout.training and dropout.p))
+    are_plain = all(type(part) is nn.Linear and tensor_of(part, "bias") is None for part in (down, up))
+    parts = children["base_layer"], down, up, dropout
+    return active[0] if are_plain and not drops and is_linear(parts[0]) and not any(map(hindrance, parts)) else None
+
+
+def global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

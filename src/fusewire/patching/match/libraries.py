@@ -1,0 +1,81 @@
+"""What the reader knows about other libraries' code, which it trusts in place of reading it."""
+
+import inspect
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+# Their functions are either known by name or called as they are.
+_NOT_READ = ("torch.", "fusewire.ops", "fusewire.patching", "logging", "warnings", "copy", "inspect")
+_READING = ("forward", "named_", "parameters", "buffers", "modules", "children", "get_", "keys", "values", "items")
+_CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container")
+
+
+def _is(function: object, library: str, name: str) -> bool:
+    """By its code, since a wrapper takes the name of what it wraps."""
+    is_function = isinstance(function, FunctionType) and function.__code__.co_name == name
+    return is_function and function.__globals__.get("__name__", "").partition(".")[0] == library  # type: ignore[attr-defined]
+
+
+def may_read_function(function: object) -> bool:
+    return isinstance(function, FunctionType) and not function.__globals__.get("__name__", "").startswith(_NOT_READ)
+
+
+def may_read_method(method: MethodType) -> bool:
+    is_general = getattr(method, "__module__", "") in _CONTAINERS and method.__name__ != "forward"
+    return isinstance(method.__self__, nn.Module) and isinstance(method.__func__, FunctionType) and not is_general
+
+
+def changes_its_module(method: Any) -> bool:
+    """One of the methods that every module or container has, such as `eval` or `append`, but for those that read."""
+    return getattr(method, "__module__", "") in _CONTAINERS and not method.__name__.startswith(_READING)
+
+
+def has_code(function: FunctionType, code: object) -> bool:
+    """A notebook's autoreload replaces a function's code. The compiler has its own guard on that."""
+    return torch.compiler.is_compiling() or function.__code__ is code
+
+
+def holds_settings(value: object) -> bool:
+    """A module or a transformers config, whose attributes a forward is not expected to change unseen."""
+    return isinstance(value, nn.Module) or any(b.__name__.lower() == "pretrainedconfig" for b in type(value).__mro__)
+
+
+def only_checkpoints(function: object) -> bool:
+    """Whether all of its wrappers are known to leave the module as it is."""
+    inner = getattr(function, "__wrapped__", None)
+    is_known = _is(function, "transformers", "forward_with_checkpointing") or renamed_keyword(function) is not None
+    return inner is None or (is_known and only_checkpoints(inner))
+
+
+def is_chunking(function: object) -> bool:
+    """transformers' helper, which with a chunk size of 0 only calls the method that it is given."""
+    return _is(function, "transformers", "apply_chunking_to_forward")
+
+
+def renamed_keyword(function: Any) -> str | None:
+    """For the wrapper of transformers' `deprecate_kwarg`, the one keyword on which it acts."""
+    return (
+        inspect.getclosurevars(function).nonlocals.get("old_name")
+        if _is(function, "transformers", "wrapped_func")
+        else None
+    )
+
+
+def switches_kernels(function: object) -> bool:
+    """The wrapper with which the `kernels` package routes a module's functions to those of its hub."""
+    return _is(function, "kernels", "new_forward") and hasattr(function, "__wrapped__")
+
+
+def uses_own_functions(module: nn.Module) -> bool:
+    return all("forward" not in vars(stand_in) for stand_in in vars(module).get("_kernel_funcs", {}).values())
+
+
+def function_behind(callee: object) -> Any:
+    """The `kernels` package makes a module of a function, which calls it unless a hub kernel is switched on."""
+    forward = vars(type(callee)).get("forward")
+    if isinstance(callee, nn.Module) and _is(forward, "kernels", "forward"):
+        return inspect.getclosurevars(forward).nonlocals.get("func")  # type: ignore[arg-type]
+    return callee

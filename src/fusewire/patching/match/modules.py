@@ -1,0 +1,152 @@
+"""Reading a module's forward, in which each linear layer, norm and rotation becomes one node."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from fusewire.patching.match import layers, libraries, norms, rotations
+from fusewire.patching.match.calls import Arguments, CallReader
+from fusewire.patching.match.graph import Items, Known, Node, Unreadable, Value, literal
+from fusewire.patching.match.recording import describe
+
+
+class Layer(NamedTuple):
+    """A linear layer, as the code that fetches what its `Weight` holds and its precision. None is nothing."""
+
+    module: Known
+    tensors: tuple[str | None, ...]
+    scale: str | None
+    precision: str
+
+
+class ModuleReader(CallReader):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.root = Known("m0", module, "m0")
+        self.is_hindered = self.is_leaf = False
+        # The outermost forward's parameters, by their variables.
+        self.parameters: dict[str, str] = {}
+
+    def outermost(self) -> Any:
+        """The forward, without those of its outer decorators that need not run."""
+        forward = type(self.root.value).forward
+        self.guard(f"{self.constant(type)}(m0).forward is {self.constant(forward)}", "its class's forward has changed")
+        while (inner := self._past_decorator(forward, Arguments([self.root], {}))) is not None:
+            forward = inner
+        return forward
+
+    def read_forward(self, function: Any, absent: Collection[str] = ()) -> None:
+        """Read the outermost forward, up to the node that returns. The parameters that are `absent` are None."""
+        first, *parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        if first.kind is first.VAR_POSITIONAL:
+            raise Unreadable("does not name its module")
+        scope: dict[str, Value] = {first.name: self.root}
+        for name in (parameter.name for parameter in parameters):
+            scope[name] = literal(None) if name in absent else self.emit("parameter", name)
+            self.parameters[scope[name].code] = name
+        result = self._leaf(self.root, scope[parameters[0].name]) if parameters else None
+        self.is_leaf = result is not None
+        result = result or self.read_body(function, scope, "")
+        self.add(Node("return", (), f"return {result.code}", pure=False))
+
+    def understand(self, callee: Known, arguments: Arguments) -> Value:
+        function = libraries.function_behind(callee.value)
+        if not (libraries.may_read_function(function) and rotations.is_named_so(function.__name__)):
+            return super().understand(callee, arguments)
+        if not arguments.are(4) or any(isinstance(value, (Known, Items)) for value in arguments.positional):
+            self.notes.setdefault(self.owner, f"{function.__name__} takes other arguments than q, k, cos and sin")
+            raise Unreadable
+        rotation = rotations.find(function)
+        if isinstance(rotation.partial, str):
+            self.notes.setdefault(self.owner, rotation.partial)
+            raise Unreadable
+        # The `kernels` package wraps the function in a module, of a class of its own.
+        test = f"{callee.again} is {self.constant(function)}" if function is callee.value else self._unhindered(callee)
+        self.guard(f"{test} and {self.constant(rotation.holds)}(None)", f"{describe(callee)} has been replaced")
+        names = self.variable(), self.variable()
+        code = f"{', '.join(names)} = {callee.code}({arguments.code})"
+        self.add(Node("rope", names, code, tuple(arguments.positional), detail=rotation.partial))
+        return Items.of(map(Value, names))
+
+    def _unhindered(self, module: Known) -> str:
+        kind = type(module.value)
+        test, forward = self.constant(layers.is_unhindered), self.constant(kind.forward)
+        return f"{test}({module.again}, {self.constant(kind)}, {forward})"
+
+    def call_module(self, module: Known, arguments: Arguments) -> Value:
+        child, kind = module.value, type(module.value)
+        if isinstance(child, ScriptModule):
+            raise Unreadable
+        has_own_call = kind.__call__ is not nn.Module.__call__ or kind._call_impl is not nn.Module._call_impl
+        if has_own_call or child in self.touched or layers.hindrance(child) is not None:
+            raise Unreadable
+        self.guard(self._unhindered(module), f"{module.path} has been hooked or replaced")
+        if arguments.are(1) and (result := self._leaf(module, arguments.positional[0])) is not None:
+            return result
+        if layers.is_lora(child) or layers.is_linear(child) or norms.may_be_one(child):
+            raise Unreadable
+        forward = Known(self.constant(kind.forward), kind.forward, path=module.path)
+        return self.inline(forward, Arguments([module, *arguments.positional], arguments.keywords))
+
+    def leave(self, callee: Known) -> None:
+        """A module that stays a call is guarded too, so that a block which could fuse more gets its own plan."""
+        super().leave(callee)
+        child, name = callee.value, callee.path
+        if rotations.is_named_so(describe(callee)) and libraries.may_read_function(child):
+            self.guard(f"{callee.again} is {self.constant(child)}", f"{describe(callee)} has changed", required=False)
+        if not isinstance(child, nn.Module) or isinstance(child, ScriptModule) or not name:
+            return
+        reason = layers.hindrance(child)
+        test = f"{self.constant(type)}({callee.again}) is {self.constant(type(child))}"
+        self.guard(
+            f"{test} and {self.constant(layers.hindrance)}({callee.again}) == {reason!r}",
+            f"{name} has changed",
+            required=False,
+        )
+        if reason is None and layers.is_lora(child) and layers.adapter_of(child) is None:
+            self.guard(
+                f"{self.constant(layers.adapter_of)}({callee.again}) is None", f"{name} has changed", required=False
+            )
+            reason = "does not have exactly one plain LoRA adapter without dropout active"
+        elif reason is None and norms.may_be_one(child):
+            self.guard(
+                f"{self.constant(norms.find(child).fits)}({callee.again})", f"{name} has changed", required=False
+            )
+        if reason is not None and not reason.startswith("is a"):
+            self.is_hindered = True
+            self.notes.setdefault(self.owner, f"{name.removeprefix(self.owner).lstrip('.')} {reason}")
+
+    def _leaf(self, module: Known, x: Value) -> Value | None:
+        """The one node for a call of a linear layer or a norm."""
+        child, is_root = module.value, module is self.root
+        # Where no kernel serves the call, a child still tries its own fusion.
+        code = f"{self.constant(type(child).forward)}(m0, {x.code})" if is_root else f"{module.code}.forward({x.code})"
+        if layers.is_linear(child):
+            return self.emit("linear_module", code, x, detail=self._layer(module, module.code, None))
+        if layers.is_lora(child) and not is_root and (adapter := layers.adapter_of(child)) is not None:
+            test = f"{self.constant(layers.adapter_of)}({module.again}) == {adapter!r}"
+            self.guard(test, f"{module.path}'s adapter has been merged, hooked or switched off")
+            return self.emit(
+                "linear_module", code, x, detail=self._layer(module, f"{module.code}._modules['base_layer']", adapter)
+            )
+        if not norms.may_be_one(child):
+            return None
+        fits, formula = norms.find(child)
+        self.guard(f"{self.constant(fits)}({module.again})", f"a setting of {module.path or 'the norm'} has changed")
+        if isinstance(formula, str):
+            self.notes[module.path] = formula
+            raise Unreadable
+        y = self.emit("norm_module", code, x, detail=(module, formula))
+        self.shaped_like[y.code] = self.same_shape(x)
+        return y
+
+    def _layer(self, module: Known, base: str, adapter: str | None) -> Layer:
+        fetch = self.constant(layers.tensor_of)
+        tensors: list[str | None] = [f"{self.constant(layers.weight_of)}({base})", f"{fetch}({base}, 'bias')"]
+        for part in ("lora_A", "lora_B"):
+            tensors.append(adapter and f"{fetch}({module.code}._modules[{part!r}]._modules[{adapter!r}], 'weight')")
+        scale = adapter and f"{module.code}.scaling[{adapter!r}]"
+        return Layer(module, tuple(tensors), scale, f"{self.constant(layers.precision_of)}({base})")

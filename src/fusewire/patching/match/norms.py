@@ -1,0 +1,130 @@
+"""Norms: any module without children whose forward is proved to be one of our formulas."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusewire import nn as fused
+from fusewire.kernels import torch as reference
+from fusewire.patching.match import probe, smooth
+from fusewire.patching.match.calls import Arguments, CallReader
+from fusewire.patching.match.graph import ELEMENTWISE, REDUCTIONS, VIEWS, Known, Unreadable, Uses, Value, walk
+from fusewire.patching.match.layers import tensor_of
+from fusewire.plan.norm_step import Formula
+
+# From where any epsilon dominates to where none shows.
+_MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 30.0, 1e3)
+_MOST_OTHER_DIMENSIONS = 4
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+_OUR_FORWARDS = (fused.LayerNorm.forward, fused.RMSNorm.forward, fused.PolyNorm.forward)
+_TORCH_FORWARDS = {nn.LayerNorm.forward: "layer_norm", nn.RMSNorm.forward: "rms_norm"}
+
+
+class Finding(NamedTuple):
+    """For every module that it `fits`: the formula, or why there is none."""
+
+    fits: Callable[[nn.Module], bool]
+    formula: Formula | str
+
+
+def may_be_one(module: nn.Module) -> bool:
+    has_eps = any("eps" in name.lower() and type(value) is float for name, value in vars(module).items())
+    return not module._modules and (has_eps or "norm" in type(module).__name__.lower())
+
+
+@functools.lru_cache(maxsize=256)
+def _findings(name: str, forward: object) -> list[Finding]:
+    return []
+
+
+def find(module: nn.Module) -> Finding:
+    known = _findings(module.__class__.__qualname__, type(module).forward)
+    found = next((finding for finding in known if finding.fits(module)), None)
+    if found is None:
+        reader = CallReader()
+        try:
+            formula: Formula | str = _read(reader, Known("m0", module, "m0"))
+        except Unreadable as reason:
+            formula = f"{type(module).__name__}: its forward {reason}"
+        found = Finding(reader.compiled_guards(), formula)
+        known[:] = found, *known[:15]
+    return found
+
+
+def _read(reader: CallReader, root: Known) -> Formula:
+    module, forward = root.value, type(root.value).forward
+    if forward in _OUR_FORWARDS:
+        raise Unreadable("is already fusewire's")
+    if forward in _TORCH_FORWARDS:
+        eps, shape = (
+            reader.pin(Known("", getattr(module, name), f"m0.{name}")) for name in ("eps", "normalized_shape")
+        )
+        bias = "bias" if forward is nn.LayerNorm.forward else None
+        return Formula(
+            _TORCH_FORWARDS[forward], "weight", bias, _FLOAT32_EPS if eps is None else float(eps), shape=tuple(shape)
+        )
+    for name, parameter in module._parameters.items():
+        test = f"{reader.constant(tensor_of)}(m0, {name!r})"
+        reader.guard(f"{test} is None" if parameter is None else f"{test}.shape == {tuple(parameter.shape)}", "")
+    x = Value(reader.variable())
+    reader.inline(Known(reader.constant(forward), forward), Arguments([root, x], {}))
+    smooth.prove(reader, ELEMENTWISE | REDUCTIONS | VIEWS | {"getitem"})
+    uses = Uses(reader.nodes)
+    for node in walk(reader.nodes):
+        origins = list(uses.origins(node.args[0].code, stop=("shape", "size"))) if node.op == "getitem" else None
+        if origins is not None and (
+            not origins or any(x.code in o.reads() and o.op not in ("shape", "size") for o in origins)
+        ):
+            raise Unreadable("takes a part of its input")
+    numbers = [known.value for node in walk(reader.nodes) for value in node.args for known in smooth.knowns_in(value)]
+    epsilons = [number for number in numbers if type(number) is float and 0 <= number < 1]
+    with probe.isolated():
+        twin = probe.stand_in(module)
+        for formula in _candidates(twin, list(dict.fromkeys([*epsilons, 1e-5, _FLOAT32_EPS]))):
+            # A forward may branch on its input's rank, so each rank is confirmed on its own.
+            shapes = [formula.shape] if formula.shape else [(24,), (40,)]
+            ranks = [
+                len(shapes[0]) + others
+                for others in range(1, _MOST_OTHER_DIMENSIONS + 1)
+                if all(_agrees(twin, formula, shape, others) for shape in shapes)
+            ]
+            if len(ranks) > 1 or (ranks and ranks[0] > len(shapes[0]) + 1):  # One other dimension cannot show the axis.
+                return dataclasses.replace(formula, ranks=tuple(ranks))
+    raise Unreadable("matched neither LayerNorm, RMSNorm nor PolyNorm on a test input")
+
+
+def _candidates(module: nn.Module, epsilons: list[float]) -> Iterator[Formula]:
+    shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    declared = getattr(module, "normalized_shape", None)
+    for eps, names in itertools.product(epsilons, itertools.permutations(shapes) if len(shapes) <= 2 else ()):
+        weight, bias = (*names, None, None)[:2]
+        if weight and shapes[weight] == (3,) and (not bias or shapes[bias] in ((), (1,))):
+            yield Formula("poly_norm", weight, bias, eps)
+        if weight and (not shapes[weight] or (bias and shapes[bias] != shapes[weight])):
+            continue
+        shape = shapes[weight] if weight else tuple(declared) if isinstance(declared, (tuple, list)) else None
+        for axis, offset in itertools.product((None, 1) if weight else (None,), (0.0, 1.0) if weight else (0.0,)):
+            yield Formula("layer_norm", weight, bias, eps, offset, axis, shape)
+            if not bias:
+                yield Formula("rms_norm", weight, None, eps, offset, axis, shape)
+
+
+def _agrees(twin: Any, formula: Formula, shape: tuple[int, ...], others: int) -> bool:
+    weight, bias = (twin._parameters.get(name) for name in (formula.weight, formula.bias))
+    middle = (3, 2, 2)[: others - 1]
+
+    def ours(x: Tensor) -> Any:
+        if formula.kind == "poly_norm":
+            return reference.poly_norm_fwd(x, weight, bias, None, formula.eps, x.dtype)
+        inner, center = 1 if formula.axis is None else math.prod(middle), formula.kind == "layer_norm"
+        options = math.prod(shape), inner, center, formula.eps, formula.weight_offset, 0.0, x.dtype, None
+        return reference.norm_fwd(x, None, weight, bias, None, *options)[0]
+
+    x = probe.scaled_rows(_MAGNITUDES, *(middle + shape if formula.axis is None else shape + middle))
+    return probe.agrees(functools.partial(type(twin).forward, twin), ours, x, parameters=list(twin.parameters()))

@@ -1,0 +1,184 @@
+"""Finding fused steps among nodes that no effect separates. A step is a node whose parts are the nodes it replaces."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewire.kernels.torch.linear import apply
+from fusewire.ops.products import MOST_WEIGHTS
+from fusewire.patching.match import layers, probe, smooth
+from fusewire.patching.match.graph import CASTS, ELEMENTWISE, Known, Node, Uses, Value
+from fusewire.patching.match.recording import Recording
+
+_KINDS = ("gelu", "gelu_tanh", "silu", "quick_gelu")
+# From where activations are nearly linear to where they are their limits.
+_MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
+# Operations whose result may be, or may hold, the very tensor that they were given.
+_PASSING = {*CASTS, "merge", "tuple", "bind", "unpack", "dropout"}
+
+
+def is_exposed(name: str, uses: Uses) -> bool:
+    """Whether code that is not read can see this tensor. It might hook its gradient, and must then see all of it."""
+    return any(
+        not node.pure or (node.op in _PASSING and any(is_exposed(target, uses) for target in node.targets))
+        for node in uses.readers[name]
+        if node.op != "if"
+    )
+
+
+class Matcher:
+    """`nodes` are consecutive pure nodes."""
+
+    def __init__(self, nodes: list[Node], uses: Uses, recording: Recording) -> None:
+        self.nodes, self._uses, self._recording = list(nodes), uses, recording
+
+    def fused(self) -> list[Node]:
+        for op, match in (
+            ("linear_module", self._mlp),
+            ("mul", self._gate),
+            ("norm_module", self._norm),
+            ("linear_module", self._projections),
+        ):
+            for node in list(self.nodes):
+                if node.op == op and node in self.nodes:
+                    match(node)
+        return self.nodes
+
+    def _replace(self, place: Node, op: str, parts: list[Node], targets: Any, args: Any, detail: Any) -> None:
+        parts = [node for node in self.nodes if node in parts]
+        fused = Node(op, tuple(targets), "", tuple(args), detail=detail, parts=parts)
+        self.nodes = [fused if node is place else node for node in self.nodes if node is place or node not in parts]
+
+    def _feeding(self, value: Value, *ops: str) -> Any:
+        """The node that makes this value, if it is one of these and the value has one reader."""
+        node = self._uses.producer.get(value.code)
+        is_private = len(self._uses.readers[value.code]) == 1
+        return node if node is not None and node in self.nodes and node.op in ops and is_private else None
+
+    def _mlp(self, last: Node) -> None:
+        origins = list(self._uses.origins(last.args[0].code, stop=("linear_module", "fetch")))
+        firsts = [node for node in self.nodes if node in origins and node.op == "linear_module"]
+        between = [node for node in self.nodes if node in origins and node.op not in ("linear_module", "fetch")]
+        parts = [*firsts, *between, last]
+        is_closed = all(node in parts or node.op == "fetch" for node in origins)
+        if not (between and is_closed and len(firsts) in (1, 2) and firsts[0].args[0].code == firsts[-1].args[0].code):
+            return
+        found: Any = "matched neither a GELU nor a SwiGLU MLP on a test input"
+        if any(node.op == "dropout" for node in between):
+            found = "has a dropout between its layers, which has no kernel"
+        elif any(reader not in parts for node in parts[:-1] for reader in self._uses.readers[node.targets[0]]):
+            found = "has hidden values that other code reads"
+        elif len(firsts) == 2 and not self._lack_biases([*firsts, last]):
+            found = "is gated and has biases, so its layers and its gate are fused one by one"
+        elif all(node.op in (*ELEMENTWISE, *CASTS, "dtype") for node in between):
+            found = self._activation(firsts, between, last.args[0]) or found
+        if isinstance(found, str):
+            if not any(node.op == "norm_module" for node in between):
+                self._recording.notes.setdefault(common_owner(parts), f"its MLP {found}")
+            return
+        kind, order = found
+        self._replace(
+            last, "products", parts, last.targets, firsts[0].args, (kind, [node.detail for node in (*order, last)])
+        )
+
+    def _lack_biases(self, nodes: list[Node]) -> bool:
+        outcomes = []
+        for module in (node.detail.module for node in nodes):
+            outcomes.append(layers.base_of(module.value).bias is None)
+            base = module.again + "._modules['base_layer']" * layers.is_lora(module.value)
+            test = f"({self._recording.constant(layers.tensor_of)}({base}, 'bias') is None) is {outcomes[-1]}"
+            self._recording.guard(test, f"{module.path}'s bias has changed", required=False)
+        return all(outcomes)
+
+    def _activation(self, firsts: list[Node], between: list[Node], result: Value) -> tuple[str, list[Node]] | None:
+        """Its kind, and the first layers with the gate in front. The nodes are run on test inputs."""
+        knowns = [known for node in between for value in node.args for known in smooth.knowns_in(value)]
+        if not all(isinstance(known.value, (int, float, str, torch.dtype, type(None))) for known in knowns):
+            return None
+        scope = self._recording.constants | {known.code: known.value for known in knowns}
+        code = compile("\n".join(node.code for node in between), "<fusewire probe>", "exec")
+
+        def theirs(order: list[Node], *inputs: Tensor) -> Tensor:
+            values = {node.targets[0]: x for node, x in zip(order, inputs, strict=True)}
+            exec(code, scope, values)
+            return values[result.code]
+
+        def ours(kind: str) -> Callable[..., Tensor]:
+            return lambda gate, up=1.0: apply(kind, gate) * up
+
+        with probe.isolated():
+            inputs = [probe.scaled_rows(_MAGNITUDES, 64) for _ in firsts]
+            for order in (firsts, firsts[::-1])[: len(firsts)]:
+                for kind in _KINDS:
+                    run = functools.partial(theirs, order)
+                    if (
+                        probe.agrees(run, ours(kind), *inputs)
+                        and run(*(x.bfloat16() for x in inputs)).dtype is torch.bfloat16
+                    ):
+                        for known in knowns:
+                            self._pin_before(known, between[0])
+                        return kind, order
+        return None
+
+    def _pin_before(self, known: Known, place: Node) -> None:
+        """Guard a setting on entry, and again where it is used."""
+        self._recording.nodes, self._recording.checked = [], set()
+        self._recording.pin(known)
+        index = self.nodes.index(place)
+        self.nodes[index:index] = self._recording.nodes
+
+    def _gate(self, product: Node) -> None:
+        for first, gate in (product.args, product.args[::-1]) if len(product.args) == 2 else ():
+            node = self._feeding(first, "silu", "norm_module")
+            is_activation = node is not None and (node.op == "silu" or node.detail[1].kind == "poly_norm")
+            if (
+                is_activation
+                and gate.code != first.code
+                and getattr(self._uses.producer.get(gate.code), "op", "") == "linear_module"
+            ):
+                self._replace(product, "gate", [node, product], product.targets, (node.args[0], gate), node.detail)
+                return
+
+    def _norm(self, norm: Node) -> None:
+        if norm.detail[1].kind == "poly_norm":
+            return self._replace(norm, "gate", [norm], norm.targets, norm.args, norm.detail)
+        add = self._uses.producer.get(norm.args[0].code)
+        if (
+            add is None
+            or add not in self.nodes
+            or not is_plain_add(add)
+            or norm.detail[1].axis
+            or is_exposed(add.targets[0], self._uses)
+        ):
+            return self._replace(norm, "norm", [norm], norm.targets, norm.args, norm.detail)
+        # The kernel's first input is the branch, on which the dropout acts, and its second is the residual.
+        terms = sorted(add.args, key=lambda term: (self._feeding(term, "dropout") is None, -int(term.code[2:])))
+        dropout = self._feeding(terms[0], "dropout")
+        args = (*terms,) if dropout is None else (dropout.args[0], terms[1], *dropout.args[1:])
+        return self._replace(norm, "norm", [dropout, add, norm], (*norm.targets, *add.targets), args, norm.detail)
+
+    def _projections(self, first: Node) -> None:
+        siblings = [
+            node for node in self.nodes if node.op == "linear_module" and node.args[0].code == first.args[0].code
+        ]
+        siblings = siblings[:MOST_WEIGHTS]
+        targets, details = [node.targets[0] for node in siblings], [node.detail for node in siblings]
+        self._replace(first, "products", siblings, targets, first.args, (None, details))
+
+
+def is_plain_add(node: Node) -> bool:
+    """The sum of two variables, and not of a setting or with an `alpha`."""
+    return (
+        node.op == "add"
+        and len(node.args) == 2
+        and all(type(term) is Value and term.code[:2] == "_v" for term in node.args)
+    )
+
+
+def common_owner(nodes: list[Node]) -> str:
+    paths = [node.owner.split(".") for node in nodes]
+    depth = next((i for i, names in enumerate(zip(*paths, strict=False)) if len(set(names)) > 1), min(map(len, paths)))
+    return ".".join(paths[0][:depth])

@@ -1,0 +1,82 @@
+"""The fusion that runs a module's plan, and plans again when a guard fails."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusewire.patching import rewrite
+from fusewire.patching.match.layers import global_hooks
+from fusewire.patching.state import Fusion
+from fusewire.plan.block_plan import BlockPlan
+
+# A setting that changes on every step would otherwise cost a new plan each time.
+_MOST_NEW_PLANS = 8
+
+
+def own_labels(plan: BlockPlan) -> list[str]:
+    """Those of the steps that no child's own plan would find."""
+    labels = [label for step in plan.steps if not step.owner for label in step.label.split(", ") if label]
+    return list(dict.fromkeys(labels))
+
+
+def is_worth_running(plan: BlockPlan) -> bool:
+    return any(not step.owner for step in plan.steps)
+
+
+class PlanFusion(Fusion):
+    def __init__(self, plan: BlockPlan) -> None:
+        self.plan: BlockPlan | None = plan
+        # The labels of all its plans so far, and why the present one lacks some.
+        self.labels = own_labels(plan)
+        self.lost: str | None = None
+        self._new_plans = 0
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        return ", ".join(self.labels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A plan is made anew when a pickle is loaded, from the source that is installed there."""
+        return vars(self) | {"plan": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlanFusion":
+        twin = object.__new__(PlanFusion)
+        vars(twin).update(vars(self), last_step=0)
+        return twin
+
+    def current(self, module: nn.Module) -> BlockPlan | str:
+        """The plan whose guards hold now, or why there is none."""
+        plan = self.plan
+        if plan is not None and plan.fits(module):
+            return plan
+        if torch.compiler.is_compiling():
+            return "it has changed since it was planned"
+        failure = "" if plan is None else plan.failure(module)
+        if (plan := rewrite.known_plan(module)) is None:
+            if self._new_plans == _MOST_NEW_PLANS:
+                return f"{failure}, too often to plan for"
+            self._new_plans += 1
+            plan = rewrite.plan_for(module)
+        labels = own_labels(plan)
+        self.plan, self.labels = plan, list(dict.fromkeys(self.labels + labels))
+        self.lost = plan.notes.get("", failure) if len(labels) < len(self.labels) else None
+        return plan
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        plan = (
+            "a global module hook must see its children" if module._modules and global_hooks() else self.current(module)
+        )
+        if not isinstance(plan, str):
+            refused = [keyword for keyword in plan.refused_keywords if keyword in kwargs]
+            if refused:
+                plan = f"it was given the deprecated keyword {refused[0]}"
+            elif plan.is_leaf and len(args) + len(kwargs) != 1:
+                plan = "it was not called with one tensor"
+            elif plan.forward is None:
+                plan = self.lost or ""
+            else:
+                self.note_call()
+                return plan.forward(module, *args, **kwargs)
+        self.note_call(plan)
+        return type(module).forward(module, *args, **kwargs)

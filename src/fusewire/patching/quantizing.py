@@ -1,0 +1,46 @@
+"""Which linear layers train in 8 bits."""
+
+from torch import nn
+
+from fusewire.patching.match.layers import weight_of
+from fusewire.patching.state import State
+
+# 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
+# GPT-2's 768 to 3072 falls just short: on an H100 it breaks even.
+_LEAST_RATIO = 625
+
+
+def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | None:
+    inputs, names = weight_of(layer).shape[-1], own.name.split(".")
+    if type(layer).__name__ == "NonDynamicallyQuantizableLinear":
+        return "its parent reads its weight without calling it"
+    if any(name.startswith("lora_") for name in names):
+        return "adapters stay in 16 bits"
+    if "experts" in names:
+        return "mixture-of-experts layers stay in 16 bits"
+    if own.in_block is False:
+        return "it is outside the repeated blocks, so it stays in 16 bits"
+    if not own.options.quantize_small and inputs * outputs < _LEAST_RATIO * (inputs + outputs):
+        return f"{inputs} to {outputs} features is too small to gain from 8 bits, so it stays in 16"
+    if own.in_block is None and not in_mlp:
+        return "the model has no repeated blocks, so only its MLPs are put in 8 bits"
+    return None
+
+
+def decide_alone(layer: nn.Module, own: State) -> None:
+    if own.options.precision is not None and not own.skipped:
+        own.left = _why_not(layer, own, weight_of(layer).shape[0], False)
+        own.precision = None if own.left else own.options.precision
+
+
+def decide_together(states: dict[nn.Module, State], in_mlp: bool) -> None:
+    """One step has one precision. Layers that share an input gain or not as one layer of all their outputs."""
+    total = sum(weight_of(layer).shape[0] for layer in states)
+    if all(own.options.precision is not None for own in states.values()):
+        reasons = [
+            _why_not(layer, own, weight_of(layer).shape[0] if in_mlp else total, in_mlp)
+            for layer, own in states.items()
+        ]
+        for own, reason in zip(states.values(), reasons, strict=True):
+            own.left = reason or next(filter(None, reasons), None)
+            own.precision = None if own.left else own.options.precision

@@ -1,0 +1,90 @@
+"""Writing a module's planned forward from what was read of its own."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from fusewire.patching.match import libraries
+from fusewire.patching.match.calls import FUSABLE
+from fusewire.patching.match.graph import Node, Unreadable, Uses, walk, without_dead_code
+from fusewire.patching.match.modules import ModuleReader
+from fusewire.patching.match.source import redecorated, undecorated
+from fusewire.patching.rewrite.code import Writer
+from fusewire.patching.rewrite.schedule import Scheduler
+from fusewire.plan.block_plan import BlockPlan
+
+_MOST_PLANS = 32
+
+
+@functools.lru_cache(maxsize=512)
+def _plans(forward: object) -> list[BlockPlan]:
+    return []
+
+
+def known_plan(module: nn.Module) -> BlockPlan | None:
+    """A plan made earlier, for any module with this forward, whose guards this one meets."""
+    return next((plan for plan in _plans(type(module).forward) if plan.fits(module)), None)
+
+
+def plan_for(module: nn.Module) -> BlockPlan:
+    plan, plans = known_plan(module), _plans(type(module).forward)
+    if plan is None:
+        plan = _made(module)
+        plans[:] = plan, *plans[: _MOST_PLANS - 1]
+    return plan
+
+
+def _made(module: nn.Module) -> BlockPlan:
+    reader = ModuleReader(module)
+    writer, outermost = Writer(reader), reader.outermost()
+    function = undecorated(outermost)
+    try:
+        planned = writer.function(function, Scheduler(reader, _read(reader, function)).scheduled())
+    except Unreadable as reason:
+        reader.notes.setdefault("", f"its forward {reason}")
+    guards, constants = reader.guards, reader.constants
+
+    def failure(module: nn.Module) -> str:
+        for test, meaning in guards.items():
+            try:
+                if not eval(test, constants, {"m0": module}):
+                    return meaning
+            except (AttributeError, LookupError, TypeError):
+                return meaning
+        return "it has changed"
+
+    def guarded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """An unknown decorator may have changed the module since its guards were checked."""
+        return (planned if fits(module) else function)(module, *args, **kwargs)
+
+    fits, forward = reader.compiled_guards(), None
+    if writer.fused:
+        forward = redecorated(outermost, planned if libraries.only_checkpoints(outermost) else guarded)
+    keywords = tuple(reader.renamed_keywords)
+    return BlockPlan(
+        fits, failure, forward, keywords, tuple(writer.fused), reader.notes, reader.is_hindered, reader.is_leaf
+    )
+
+
+def _read(reader: ModuleReader, function: Any) -> list[Node]:
+    """Where optional arguments switch layers on, as for cross-attention, the call without them is read on its own."""
+    reader.read_forward(function)
+    general, absent = reader.nodes, set()
+    uses, parameters = Uses(general), inspect.signature(function, follow_wrapped=False).parameters
+    for branch in walk(general):
+        if branch.op == "if" and any(node.op in FUSABLE for node in walk([branch])):
+            for test in uses.origins(branch.args[0].code, stop=("compare",)):
+                name = (
+                    reader.parameters.get(test.args[0].code)
+                    if test.op == "compare" and test.code.endswith("None")
+                    else None
+                )
+                absent |= {name} if name is not None and parameters[name].default is None else set()
+    if absent:
+        reader.nodes, reader.has_effects, reader.checked = [], False, set()
+        reader.read_forward(function, absent)
+        all_absent = " and ".join(f"{name} is None" for name in sorted(absent))
+        general = [Node("if", (), all_absent, pure=False, branches=(reader.nodes, general))]
+    return without_dead_code(general, set())

@@ -1,0 +1,134 @@
+"""Building one `Segment` from its nodes, with the code that fetches its arguments."""
+
+from collections.abc import Collection
+from typing import Any
+
+from fusewire.patching.match.graph import Node, Value
+from fusewire.patching.match.layers import tensor_of
+from fusewire.patching.match.patterns import common_owner
+from fusewire.patching.match.recording import Recording
+from fusewire.plan.block_plan import Fused
+from fusewire.plan.light_steps import AddStep, GateStep, RopeStep, ViewStep
+from fusewire.plan.norm_step import NormStep
+from fusewire.plan.product_step import ProductStep
+from fusewire.plan.segment import Segment
+from fusewire.plan.step import Step
+
+_MLP_LABELS = {("silu", 2): "silu_mlp", ("silu", 3): "swiglu_mlp"}
+
+
+class SegmentBuilder:
+    """`results` are the variables that later code reads. `saved` are those that an earlier norm has saved."""
+
+    def __init__(self, recording: Recording, node: Node, results: list[str], saved: Collection[str]) -> None:
+        self._recording, self._nodes, self._changed, self._results, self._saved = (
+            recording,
+            node.parts,
+            node.detail,
+            results,
+            saved,
+        )
+        self._count = 1
+        self._registers: dict[str, int] = {}
+        self._copies8: dict[str, int] = {}
+        # The code for each argument: the tensors by their registers.
+        self.tensors: dict[int, str] = {}
+        self.scalars, self.modules = ["None"], ["None"]
+        steps = [self._step(part) for part in node.parts]
+        kept = {register for step in steps for register in step.kept}
+        # What is changed in place is handed over, or taken, as a copy.
+        self.copied = [name for name, register in self._registers.items() if name in self._changed and register in kept]
+        for name in self.copied:
+            if self._registers[name] in self.tensors:
+                self.tensors[self._registers[name]] += ".clone()"
+        self.segment = Segment(steps, self._count, list(self.tensors), [self._registers[name] for name in results])
+
+    def _register(self, name: str | None = None) -> int:
+        self._count += 1
+        if name is not None:
+            self._registers[name] = self._count - 1
+        return self._count - 1
+
+    def _fetched(self, code: str | None) -> int:
+        if code is None:
+            return 0
+        self.tensors[register := self._register()] = code
+        return register
+
+    def _input(self, value: Value) -> int:
+        if value.code not in self._registers:
+            self._registers[value.code] = self._fetched(value.code)
+        return self._registers[value.code]
+
+    def _scalar(self, code: str | None) -> int:
+        if code is not None and code not in self.scalars:
+            self.scalars.append(code)
+        return 0 if code is None else self.scalars.index(code)
+
+    def _norm_module(self, detail: Any) -> tuple[int, int, int]:
+        """Its place among the modules, and the registers of its weight and bias."""
+        (module, formula), fetch = detail, self._recording.constant(tensor_of)
+        self.modules.append(module.code)
+        weight, bias = (
+            self._fetched(name and f"{fetch}({module.code}, {name!r})") for name in (formula.weight, formula.bias)
+        )
+        return len(self.modules) - 1, weight, bias
+
+    def _step(self, node: Node) -> Step:
+        if node.op == "norm":
+            return self._norm(node)
+        if node.op in ("view", "reshape", "transpose"):
+            sizes = self._scalar(f"({''.join(f'{size.code}, ' for size in node.args[1:])})")
+            return ViewStep(node.op == "transpose", self._input(node.args[0]), self._register(node.targets[0]), sizes)
+        inputs, outputs = tuple(map(self._input, node.args)), tuple(map(self._register, node.targets))
+        if node.op == "products":
+            kind, layers = node.detail
+            parameters = tuple(self._fetched(code) for layer in layers for code in layer.tensors)
+            scales, precisions = (tuple(self._scalar(layer[place]) for layer in layers) for place in (2, 3))
+            x8 = self._copies8.get(node.args[0].code, 0)
+            return ProductStep(kind, inputs[0], x8, self._register(), parameters, scales, precisions, outputs)
+        if node.op == "gate":
+            module, weight, bias = self._norm_module(node.detail) if node.detail else (0, 0, 0)
+            return GateStep(node.detail and node.detail[1], module, (inputs[0], weight, bias, (*inputs, 0)[1]), outputs)
+        return RopeStep(node.detail, inputs, outputs) if node.op == "rope" else AddStep(inputs, outputs)
+
+    def _norm(self, node: Node) -> NormStep:
+        (x, *rest), (y, *total) = node.args, node.targets
+        first = self._input(x)
+        module, weight, bias = self._norm_module(node.detail)
+        self._copies8[y] = self._register()
+        options: dict[str, Any] = {}
+        readers = [other for other in self._nodes if y in other.reads()]
+        if readers and y not in self._results and all(other.op == "products" for other in readers):
+            options["feeds"] = self._scalar(readers[0].detail[1][0].precision)
+        if rest:
+            options |= {"residual": self._input(rest[0]), "total": self._register(total[0])}
+            options["residual_is_saved"] = rest[0].code in self._saved and rest[0].code not in self._changed
+            options["dropout"] = self._scalar(f"{rest[1].code} if {rest[2].code} else 0.0" if rest[1:] else None)
+        else:
+            later = self._nodes[self._nodes.index(node) + 1 :]
+            is_added = any(
+                other.op in ("add", "norm") and len(other.args) > 1 and x.code in other.reads() for other in later
+            )
+            options["is_forked"] = not node.detail[1].axis and (
+                is_added or (x.code in self._results and first in self.tensors)
+            )
+        return NormStep(node.detail[1], module, first, weight, bias, self._register(y), self._copies8[y], **options)
+
+
+def described(node: Node, segment: int) -> Fused:
+    """A step as a report names it. Its label is empty if it only joins its neighbours."""
+    owner = common_owner(node.parts or [node])
+    if node.op == "products":
+        kind, layers = node.detail
+        label = "projections" * (len(layers) > 1)
+        if kind is not None:
+            label = _MLP_LABELS.get((kind, len(layers)), "gelu_mlp" if len(layers) == 2 else "geglu_mlp")
+        label = ", ".join(filter(None, (label, "LoRA" * any(layer.scale for layer in layers))))
+        return Fused(label, owner, tuple(layer.module.path for layer in layers), segment)
+    if node.op not in ("norm", "gate"):
+        return Fused("rope" * (node.op == "rope"), owner, (), segment)
+    members = (node.detail[0].path,) if node.detail else ()
+    if len(node.args) == 1:
+        return Fused(node.detail[1].label, node.detail[0].path, members, segment)
+    return Fused("add + norm" if node.op == "norm" else "gated activation", owner, members, segment)

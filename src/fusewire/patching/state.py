@@ -1,0 +1,156 @@
+"""What a patch leaves on one module instance: its state, and the methods that replace those of its class."""
+
+import functools
+import inspect
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fusewire.plan import clock
+
+_STATE = "_fusewire"
+_REPLICATE = "_replicate_for_data_parallel"
+
+
+class Options(NamedTuple):
+    """The arguments of `patch`."""
+
+    precision: str | None
+    fuse_loss: bool
+    skip: tuple[str, ...]
+    quantize_small: bool
+
+
+class Fusion:
+    """What runs in place of one method of a module."""
+
+    # What a report calls it. Without a label it is not reported.
+    label = ""
+    # What it means if it was not called in a step.
+    unused = "it was not called in the last step"
+    # The last step in which it was called, and by segment why that call ran the module's own code.
+    last_step = 0
+    refusals: dict[int | None, str] = {}  # noqa: RUF012
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def note_call(self, refusal: str | None = None) -> None:
+        """`refusal` is why the whole of this call runs the module's own code."""
+        if not torch.compiler.is_compiling():
+            self.last_step, self.refusals = clock.step(), {} if refusal is None else {None: refusal}
+
+
+@dataclass
+class State:
+    """A module's place in the patched model, and what was decided for it."""
+
+    name: str
+    options: Options
+    # Whether it is, or lies inside, a repeated block. None if the model has none, and is perhaps a single one.
+    in_block: bool | None
+    # The pattern that skips it.
+    skipped: str | None = None
+    # Why a parent never does its work without calling it.
+    apart: str | None = None
+    # For a linear layer, the precision that it trains in.
+    precision: str | None = None
+    # What in it stays unfused, and why.
+    left: str | None = None
+    # By the name of the method that each replaces.
+    fusions: dict[str, Fusion] = field(default_factory=dict)
+
+
+def of(module: nn.Module) -> Any:
+    """The module's `State`, or None if no patch has looked at it."""
+    return module.__dict__.get(_STATE)
+
+
+def note_refusal(module: nn.Module, segment: int, reason: str) -> None:
+    if not torch.compiler.is_compiling() and (fusion := getattr(of(module), "fusions", {}).get("forward")):
+        fusion.refusals = fusion.refusals | {segment: reason}
+
+
+class _Owner:
+    """What a module's fused methods are bound to. Each attribute of it is that method, which is how pickle finds one.
+
+    Bound to the module itself, a method would be unpickled as its class's. As a partial, it would make
+    `torch.compile` compile every block anew.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> MethodType:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return MethodType(_function(type(self.module), name), self)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Owner, (self.module,)
+
+
+@functools.cache
+def _function(module_type: type, name: str) -> Any:
+    """With the signature of the class's method, by which trainers pick their data columns."""
+
+    def fused(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = owner.module if isinstance(owner, _Owner) else owner  # accelerate binds this function to the module.
+        state = of(module)
+        if state is None or name not in state.fusions:  # Another library's wrapper may still call this after `unpatch`.
+            return getattr(type(module), name)(module, *args, **kwargs)
+        return state.fusions[name].run(module, *args, **kwargs)
+
+    vars(fused)["__signature__"] = inspect.signature(getattr(module_type, name))
+    fused.__name__ = name
+    return fused
+
+
+def _is_fused(name: str, value: object) -> bool:
+    """Whether this is our method under its own name. A wrapper may keep it under another."""
+    return isinstance(value, MethodType) and isinstance(value.__self__, _Owner) and value.__func__.__name__ == name
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """`DataParallel` copies a module's attributes, which would leave each replica calling the original."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    for name, value in vars(module).items():
+        if _is_fused(name, value):
+            vars(replica)[name] = getattr(_Owner(replica), name)
+    return replica
+
+
+def is_added(name: str, value: object) -> bool:
+    """Whether a patch has put this attribute on a module."""
+    return name in (_STATE, _REPLICATE) or _is_fused(name, value)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    forward = module.__dict__.get("forward")
+    if forward is None or _is_fused("forward", forward):
+        return False
+    # Removing a hook often leaves the class's own method behind as an attribute.
+    return forward != type(module).forward.__get__(module)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether another library's forward has kept ours under another name, to call it."""
+    return any(name != "forward" and _is_fused("forward", value) for name, value in vars(module).items())
+
+
+def install(module: nn.Module, state: State | None) -> None:
+    """Make this the module's state, whatever it was before."""
+    attributes = vars(module)
+    for name in [name for name, value in attributes.items() if is_added(name, value)]:
+        del attributes[name]
+    if state is None:
+        return
+    attributes[_STATE] = state
+    if state.fusions:
+        attributes[_REPLICATE] = functools.partial(_replicate, module)
+    for method in state.fusions:
+        if method not in attributes or (method == "forward" and not has_foreign_forward(module)):
+            attributes[method] = getattr(_Owner(module), method)

@@ -1,0 +1,188 @@
+"""The steps between norms and products: views, adds, rotations and gates."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fusewire.kernels import Backend
+from fusewire.kernels.torch.gradients import gradients_of
+from fusewire.ops.poly_norm import poly_norm_as
+from fusewire.ops.rope import fits, has_heads_inside, rope
+from fusewire.ops.swiglu import swiglu, swiglu_bwd, swiglu_formula, swiglu_fwd
+from fusewire.plan.norm_step import Formula
+from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
+from fusewire.runtime.guards import needs_reference_backward
+from fusewire.runtime.tensors import in_dtype, promoted
+
+
+@dataclass
+class ViewStep(Step):
+    """`x.transpose(*sizes)` or `x.reshape(*sizes)`, with `sizes` at this place among the scalars."""
+
+    transposes: bool
+    x: int
+    y: int
+    sizes: int
+
+    def __post_init__(self) -> None:
+        self.inputs, self.outputs = (self.x,), (self.y,)
+
+    def bind(self, metas: list[Any], call: Call) -> Any:
+        x, sizes = metas[self.x], call.scalars[self.sizes]
+        sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+        if not all(isinstance(size, int) for size in sizes):
+            raise Misfit("a view in it is not given by sizes")
+        if self.transposes:
+            shape = list(x.shape)
+            shape[sizes[0]], shape[sizes[1]] = shape[sizes[1]], shape[sizes[0]]
+        else:
+            rest = math.prod([size for size in sizes if size != -1])
+            shape = [math.prod(x.shape) // max(rest, 1) if size == -1 else size for size in sizes]
+        metas[self.y] = Meta(tuple(shape), x.dtype, x.needs_grad)
+        return sizes, x.shape
+
+    def forward(self, backend: Any, settings: Any, registers: list[Any]) -> tuple[()]:
+        x = registers[self.x]
+        registers[self.y] = x.transpose(*settings[0]) if self.transposes else x.reshape(settings[0])
+        return ()
+
+    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        if (dy := grads[self.y]) is not None:
+            add_gradient(grads, self.x, dy.transpose(*settings[0]) if self.transposes else dy.reshape(settings[1]))
+
+    def compose(self, settings: Any, registers: list[Any]) -> None:
+        self.forward(None, settings, registers)
+
+
+@dataclass
+class AddStep(Step):
+    """A residual add that no norm follows."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def bind(self, metas: list[Any], call: Call) -> list[bool]:
+        a, b = metas[self.inputs[0]], metas[self.inputs[1]]
+        if a is None or b is None or a.shape != b.shape:
+            raise Misfit("the two sides of its add differ in shape")
+        metas[self.outputs[0]] = Meta(a.shape, promoted(a.dtype, b.dtype), a.needs_grad or b.needs_grad)
+        return needs_grad(metas, self.inputs)
+
+    def forward(self, backend: Any, settings: Any, registers: list[Any]) -> tuple[()]:
+        registers[self.outputs[0]] = registers[self.inputs[0]] + registers[self.inputs[1]]
+        return ()
+
+    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        for register, needed in zip(self.inputs, settings, strict=True):
+            add_gradient(grads, register, grads[self.outputs[0]] if needed else None)
+
+    def compose(self, settings: Any, registers: list[Any]) -> None:
+        self.forward(None, settings, registers)
+
+
+@dataclass
+class RopeStep(Step):
+    """Reads q, k, cos and sin. `partial` says whether the function also agrees on tables narrower than a head."""
+
+    partial: bool
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.kept = self.inputs[2:]
+
+    def bind(self, metas: list[Any], call: Call) -> Any:
+        q, k, cos, sin = tensors = [metas[register] for register in self.inputs]
+        if any(meta is None for meta in tensors) or [len(meta.shape) for meta in tensors] != [4, 4, 3, 3]:
+            raise Misfit("its rotary function is not confirmed for these shapes")
+        alike = k.shape[0] == q.shape[0] and k.shape[2:] == q.shape[2:] and cos.shape == sin.shape
+        if not (alike and fits(cos.shape, q.shape) and (self.partial or cos.shape[2] == q.shape[3])):
+            raise Misfit("its rotary function is not confirmed for these shapes")
+        # Wider tables would widen the results, which under autocast attention narrows again.
+        if not all(x.dtype in (call.autocast, promoted(x.dtype, promoted(cos.dtype, sin.dtype))) for x in (q, k)):
+            raise Misfit("its rotary tables are wider than its queries and keys")
+        learns = cos.needs_grad or sin.needs_grad
+        metas[self.outputs[0]], metas[self.outputs[1]] = [
+            Meta(x.shape, x.dtype, x.needs_grad or learns) for x in (q, k)
+        ]
+        return q, k, []
+
+    def forward(self, backend: Backend, settings: Any, registers: list[Any]) -> tuple[Any, ...]:
+        q, k, cos, sin = [registers[register] for register in self.inputs]
+        settings[2][:] = layouts = has_heads_inside(q), has_heads_inside(k)
+        registers[self.outputs[0]], registers[self.outputs[1]] = backend.rope_fwd(q, k, cos, sin, layouts)
+        return cos, sin
+
+    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        given = [grads[register] for register in self.outputs]
+        if given[0] is None and given[1] is None:
+            return
+        filled = [
+            saved[0].new_zeros(x.shape, dtype=x.dtype) if dy is None else in_dtype(dy, x.dtype)
+            for x, dy in zip(settings, given, strict=False)
+        ]
+        for register, x, dy, dx in zip(
+            self.inputs, settings, given, backend.rope_bwd(*filled, *saved, settings[2]), strict=False
+        ):
+            add_gradient(grads, register, dx if dy is not None and x.needs_grad else None)
+
+    def compose(self, settings: Any, registers: list[Any]) -> None:
+        registers[self.outputs[0]], registers[self.outputs[1]] = rope(
+            *[registers[register] for register in self.inputs]
+        )
+
+
+@dataclass
+class GateStep(Step):
+    """Reads x, a weight, a bias and a gate, as PolyNorm does. Without a formula it is `silu(x) · gate`."""
+
+    formula: Formula | None
+    module: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.kept = self.inputs
+
+    def bind(self, metas: list[Any], call: Call) -> Any:
+        x, weight, bias, gate = [metas[register] for register in self.inputs]
+        if x is None or (self.inputs[3] and (gate is None or (gate.shape, gate.dtype) != (x.shape, x.dtype))):
+            raise Misfit("the two sides of its gate differ in shape or dtype")
+        needs, dtype = needs_grad(metas, self.inputs), x.dtype
+        if self.formula is not None:
+            dtype = self.formula.result_dtype(call.modules[self.module], x, [weight, bias], call)
+            dtype = dtype if gate is None else promoted(dtype, gate.dtype)
+        metas[self.outputs[0]] = Meta(x.shape, dtype, any(needs))
+        return dtype, needs
+
+    def forward(self, backend: Backend, settings: Any, registers: list[Any]) -> list[Any]:
+        tensors = [registers[register] for register in self.inputs]
+        if self.formula is None:
+            registers[self.outputs[0]] = swiglu_fwd(backend, tensors[0], tensors[3])
+        else:
+            registers[self.outputs[0]] = backend.poly_norm_fwd(*tensors, self.formula.eps, settings[0])
+        return tensors
+
+    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        (x, weight, bias, gate), dy, needs = saved, in_dtype(grads[self.outputs[0]], settings[0]), settings[1]
+        if dy is None:
+            return
+        if self.formula is not None:
+            found = backend.poly_norm_bwd(x, dy, weight, bias, gate, self.formula.eps, needs)
+        else:
+            by_formula = needs_reference_backward((dy,))
+            dx, dgate = (
+                gradients_of(swiglu_formula, (x, gate), needs[::3], dy)
+                if by_formula
+                else swiglu_bwd(backend, dy, x, gate)
+            )
+            found = dx, None, None, dgate
+        for register, gradient, needed in zip(self.inputs, found, needs, strict=True):
+            add_gradient(grads, register, gradient if needed else None)
+
+    def compose(self, settings: Any, registers: list[Any]) -> None:
+        x, weight, bias, gate = [registers[register] for register in self.inputs]
+        formula = self.formula
+        registers[self.outputs[0]] = (
+            swiglu(x, gate) if formula is None else poly_norm_as(settings[0], x, weight, bias, formula.eps, gate)
+        )
