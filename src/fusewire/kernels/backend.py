@@ -13,6 +13,7 @@ from fusewire.runtime.tensors import Tensors
 class Backend(Protocol):
     """A `format` is an 8-bit dtype. A `kind` is "identity", "gelu", "gelu_tanh", "quick_gelu" or "silu"."""
 
+    NAME: str
     # `outputs.py` has the arguments and results of these six.
     norm_fwd: Callable[..., Tensors]
     norm_bwd: Callable[..., Tensors]

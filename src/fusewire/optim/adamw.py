@@ -16,6 +16,7 @@ from fusewire.ops.multi_tensor import batches, statistics
 from fusewire.ops.multi_tensor.statistics import on_device
 from fusewire.optim import validation
 from fusewire.optim.binding import Binding
+from fusewire.runtime import warmup
 
 _get_grad = operator.attrgetter("grad")
 
@@ -122,17 +123,27 @@ class AdamW(torch.optim.Optimizer):
         self._statistics = None
         if not params:
             return
+        is_first = self._binding is None
         if self._binding is None or not self._binding.fits(self, params, grads):
             self._binding = Binding(self, params, grads, places)
         split = self._binding.gradients(grads)
+        update = functools.partial(self._update, split, self._binding, groups, max_norm)
+        # Only launches may write in a rehearsal, and one rank must not reduce twice where another does once.
+        if is_first and all(batch.backend.NAME == "triton" and batch.sharding is None for batch in split):
+            warmup.rehearse(params[0].device, update)
+        update()
+        batches.mark_changed(params)
 
+    def _update(
+        self, split: list[batches.Batch], binding: Binding, groups: list[Settings], max_norm: float | None
+    ) -> None:
         # Scalers hand these two over as attributes.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         found_inf = found_inf if isinstance(found_inf, Tensor) else None
         guarded = scale is not None or found_inf is not None or max_norm is not None
         measured = multi_tensor.measure(split, scale, divide=True) if guarded else None
         parts = []
-        for batch, slots in zip(split, self._binding.slots, strict=True):
+        for batch, slots in zip(split, binding.slots, strict=True):
             device = batch.tensors[0].device
             flags = (
                 None if flag is None else on_device(batches.local(flag), device)
@@ -149,7 +160,6 @@ class AdamW(torch.optim.Optimizer):
                     slots, batch.tensors, local_groups, Guard._make((*flags, max_norm)), self._stable, reduce
                 )
             )
-        batches.mark_changed(params)
         self._statistics = statistics.combine(split, parts) if measured is None else measured
 
 

@@ -12,7 +12,7 @@ from fusewire.plan import clock
 from fusewire.plan.light_steps import RopeStep
 from fusewire.plan.norm_step import NormStep
 from fusewire.plan.step import Call, Meta, Misfit, Step, needs_grad
-from fusewire.runtime import autocast, backends
+from fusewire.runtime import autocast, backends, warmup
 from fusewire.runtime.guards import PLAIN_TYPES, is_plain, needs_formula, needs_reference_backward
 from fusewire.runtime.internals import dispatch_modes
 from fusewire.runtime.tensors import Tensors, with_true_signs
@@ -49,6 +49,7 @@ class Segment:
         ]
         # The last kind of call and what was decided for it. The blocks of one step all make the same kind.
         self._last: tuple[Any, Any] = None, None
+        self._rehearsed: set[tuple[Any, ...]] = set()
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...], modules: tuple[nn.Module, ...]) -> Any:
         """The results, or as a string why the model's own code must run."""
@@ -68,6 +69,7 @@ class Segment:
             key, (last_key, bound) = (kinds, scalars, modes), self._last
             if key != last_key:
                 self._last = key, (bound := self._bind(tensors, scalars, modules, modes[3] > 0))
+                self._rehearse(bound, tensors, scalars)
         if isinstance(bound, str):
             return bound
         if not bound.is_composed:
@@ -77,6 +79,27 @@ class Segment:
         for step, settings in bound.steps:
             step.compose(settings, registers)
         return [registers[register] for register in self.outputs[: self._results]]
+
+    def _rehearse(self, bound: _Bound | str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
+        """Before the first call in these dtypes, start compiling the kernels of forward and of backward."""
+        if isinstance(bound, str) or bound.is_composed or bound.backend != "triton":
+            return
+        kind = (*[t if t is None else t.dtype for t in tensors], *bound.needs, *[s for s in scalars if type(s) is str])
+        if kind in self._rehearsed:
+            return
+        self._rehearsed.add(kind)
+
+        def both_ways() -> None:
+            saved: list[Sequence[Any]] = []
+            outputs = self.forward(bound, tensors, saved)
+            grads = tuple(
+                y if index < self._results and bound.needs[self.outputs[index]] else None
+                for index, y in enumerate(outputs)
+            )
+            with autocast.disabled(tensors[0]):
+                self.backward(bound, [t for kept in saved for t in kept], list(map(len, saved)), grads, False)
+
+        warmup.rehearse(tensors[0].device, both_ways)
 
     def _filled(self, values: Sequence[Any]) -> list[Any]:
         registers: list[Any] = [None] * self._registers

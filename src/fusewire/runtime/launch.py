@@ -11,9 +11,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fusewire.runtime import warmup
 from fusewire.runtime.backends import INTERPRETING
 
-_KNOWN_LAUNCHER = triton.__version__.startswith("3.6.") and not torch.version.hip
+# For these releases the arguments of the launcher in C are known. Others are started through its Python wrapper.
+_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+_KNOWN_LAUNCHER = (3, 6) <= _RELEASE <= (3, 9) and not torch.version.hip
 _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -63,6 +66,8 @@ class _Direct(NamedTuple):
     settings: tuple[Any, ...]
     # From the tensors, the descriptors as `run` takes them.
     describe: Callable[[Sequence[Any]], list[Any]]
+    # Whether `run` takes the kernel's arguments as one tuple, as from Triton 3.7 on.
+    packs: bool = False
 
 
 class Launch:
@@ -79,6 +84,7 @@ class Launch:
         self.alternative: Launch | None = None
         self._described = described
         self._compiled: dict[tuple[object, ...], _Direct | None] = {}
+        self._compiling: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, device: int, programs: int, tensors: Sequence[torch.Tensor | None], *scalars: object) -> None:
         """Start `programs` programs on the current stream of GPU `device`."""
@@ -96,21 +102,48 @@ class Launch:
         if gcd(16, *pointers) != 16:
             key += tuple(pointer % 16 == 0 for pointer in pointers)
 
+        if key not in self._compiled:
+            self._start_compiling(key, device, tensors, scalars)
+        if warmup.rehearsal.is_on:
+            return
         direct = self._compiled.get(key)
         if direct is not None:
-            run, settings, describe = direct
+            run, settings, describe, packs = direct
             try:
                 if self._described:
                     pointers += describe(tensors)
-                run(programs, 1, 1, _current_stream(device), *settings, *pointers, *scalars, *self.constants)
+                if packs:
+                    run(programs, 1, 1, _current_stream(device), *settings, (*pointers, *scalars, *self.constants))
+                else:
+                    run(programs, 1, 1, _current_stream(device), *settings, *pointers, *scalars, *self.constants)
                 return
             except TypeError:  # This Triton's launcher takes other arguments, and has launched nothing.
                 self._compiled[key] = None
+        warmup.wait_for(self._compiling[key])
         compiled = self._through_triton(programs, tensors, scalars)
         if key not in self._compiled:
             self._compiled[key] = self._direct(compiled, tensors)
             if self.alternative is not None:
                 self.alternative(device, 0, tensors, *scalars)
+
+    def _start_compiling(self, key: Any, device: int, tensors: Sequence[Any], scalars: Sequence[object]) -> None:
+        if key in self._compiling:
+            return
+        # Stand-ins of the same dtype and alignment, so that the job holds no memory of the GPU.
+        stand_ins = [
+            None if t is None else torch.empty((1, 17), dtype=t.dtype, device="cpu")[:, int(t.data_ptr() % 16 > 0) :]
+            for t in tensors
+        ]
+        arguments = self.arguments(stand_ins, scalars)
+        self.kernel.device_caches[device]  # Made on first use, which two threads must not do at once.
+
+        def compile_kernel() -> object:
+            with torch.cuda.device(device):
+                return self.kernel.warmup(*arguments, grid=(1,), **self.options).run  # Asking for `run` loads it.
+
+        self._compiling[key] = warmup.start(compile_kernel)
+        if self.alternative is not None:
+            self.alternative._start_compiling(key, device, tensors, scalars)
 
     def arguments(self, tensors: Sequence[Any], scalars: Sequence[object]) -> tuple[object, ...]:
         """The kernel's arguments, as Triton takes them."""
@@ -130,15 +163,22 @@ class Launch:
     def _direct(self, compiled: Any, tensors: Sequence[Any]) -> _Direct | None:
         try:
             run, function, rest = compiled.run, compiled.function, (compiled.packed_metadata, None, None, None)
-            if not _KNOWN_LAUNCHER or run.global_scratch_size or run.profile_scratch_size:
+            needs_more = run.global_scratch_size or run.profile_scratch_size if _KNOWN_LAUNCHER else True
+            if needs_more or getattr(run, "gsan_enabled", False):
                 return _Direct(run, (function, *rest), self._descriptors)
             # The launcher's Python wrappers only allocate scratch memory and encode descriptors.
-            settings = (function, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest)
+            packs, flags = _RELEASE >= (3, 7), (function, run.launch_cooperative_grid, run.launch_pdl)
+            settings = (
+                (*flags, *rest, None, None, run.arg_annotations, run.kernel_signature)
+                if packs
+                else (*flags, None, None, *rest)
+            )
             formats = compiled.metadata.tensordesc_meta
             if not formats:
-                return _Direct(run.launch, settings, self._descriptors)
+                return _Direct(run.launch, settings, self._descriptors, packs)
             given = [d if d is not None and tensors[d.place] is not None else None for d in self._described]
-            return _Direct(inspect.getclosurevars(run.launch).nonlocals["launcher"], settings, _encoder(given, formats))
+            launcher = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+            return _Direct(launcher, settings, _encoder(given, formats), packs)
         except (AttributeError, KeyError):
             return None
 
@@ -147,7 +187,8 @@ def _encoder(described: Sequence[Described | None], formats: Sequence[Any]) -> C
     """Each descriptor becomes the copy engine's map, the shape and the strides."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST as host_types
 
-    fill = triton.runtime.driver.active.utils.fill_tma_descriptor
+    utils = triton.runtime.driver.active.utils
+    fill = utils.fill_tma_descriptor_tiled if _RELEASE >= (3, 7) else utils.fill_tma_descriptor
     layouts = ((f["swizzle"], f["elem_size"], host_types[f["elem_type"]], f["block_size"]) for f in formats)
     steps = [None if d is None else (d.place, (d.stride, 1), next(layouts)) for d in described]
 

@@ -9,3 +9,5 @@ from fusewire.kernels.cpu.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.cpu.products import dact_product, linear_activation, product
 from fusewire.kernels.cpu.rope import rope_bwd, rope_fwd
 from fusewire.kernels.torch.linear import gate_and_keep, kept_gate_backward, outer_product
+
+NAME = "cpu"

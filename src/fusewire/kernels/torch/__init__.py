@@ -17,3 +17,5 @@ from fusewire.kernels.torch.multi_tensor import adamw, clip, measure, update_sca
 from fusewire.kernels.torch.norm import norm_bwd, norm_fwd
 from fusewire.kernels.torch.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.torch.rope import rope_bwd, rope_fwd
+
+NAME = "reference"

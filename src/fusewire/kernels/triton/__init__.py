@@ -8,3 +8,5 @@ from fusewire.kernels.triton.rowwise.loss import softmax
 from fusewire.kernels.triton.rowwise.norm import can_quantize, norm_bwd, norm_fwd
 from fusewire.kernels.triton.rowwise.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.triton.rowwise.rope import rope_bwd, rope_fwd
+
+NAME = "triton"
