@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 
 import torch
@@ -13,7 +14,8 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 import fusewire as fw
-from tests.support import backends, budget, interpreter
+from fusewire.runtime.backends import INTERPRETING
+from tests.support import backends, interpreter
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -32,13 +34,38 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="Also run the costly repeats of tests/support/budget.py.")
+    parser.addoption("--all", action="store_true", help="Also run the cases that are marked slow.")
+
+
+def _parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def _is_on_triton(item):
+    given = _parameters(item)
+    return "triton" in (given.get("backend"), given.get("kernels")) or "triton_backend" in item.fixturenames
+
+
+def _is_slow(item):
+    """Whether a `slow` mark leaves this case to `--all`. On a GPU, the Triton back end's cases are never slow.
+
+    A bare mark covers every case. `slow(when=function)` covers those for which the function returns true. Its
+    arguments are filled by name: any parameter of the test (a back end is given as its name), `interpreted`, which
+    says whether the case runs in Triton's interpreter, and pytest's `nodeid`.
+    """
+    on_triton = _is_on_triton(item)
+    if on_triton and not INTERPRETING:
+        return False
+    known = _parameters(item) | {"interpreted": on_triton, "nodeid": item.nodeid}
+    conditions = (mark.kwargs.get("when", lambda: True) for mark in item.iter_markers("slow"))
+    return any(when(*(known[name] for name in inspect.signature(when).parameters)) for when in conditions)
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=list(filter(budget.is_costly_repeat, items)))
-        items[:] = [item for item in items if not budget.is_costly_repeat(item)]
+        slow = set(filter(_is_slow, items))
+        config.hook.pytest_deselected(items=[item for item in items if item in slow])
+        items[:] = [item for item in items if item not in slow]
 
 
 def pytest_collection_finish():
@@ -52,10 +79,7 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    parameters = getattr(getattr(item, "callspec", None), "params", {})
-    on_triton = (
-        "triton" in (parameters.get("backend"), parameters.get("kernels")) or "triton_backend" in item.fixturenames
-    )
+    parameters, on_triton = _parameters(item), _is_on_triton(item)
     in_fp8 = "fp8" in f"{getattr(parameters.get('spec'), 'name', '')} {parameters.get('precision')}"
     if on_triton and in_fp8 and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)):
         pytest.skip("needs a GPU with fp8: Triton's interpreter rounds it wrongly")
@@ -71,13 +95,20 @@ def _forced(name):
         yield backend
 
 
-@pytest.fixture(params=backends.AVAILABLE)
+def _as_parameters(names):
+    """Instruction sets differ only in their kernels' values, so other tests are slow on all but the widest."""
+    of_values = ("tests/contract/test_values", "tests/kernels", "tests/ops", "tests/optim", "tests/amp")
+    repeat = pytest.mark.slow(when=lambda nodeid: not nodeid.startswith(of_values))
+    return [pytest.param(name, marks=repeat) if name in backends.NATIVE[1:] else name for name in names]
+
+
+@pytest.fixture(params=_as_parameters(backends.AVAILABLE))
 def backend(request):
     """Each back end in turn, forced."""
     yield from _forced(request.param)
 
 
-@pytest.fixture(params=[name for name in backends.AVAILABLE if name != "reference"])
+@pytest.fixture(params=_as_parameters(name for name in backends.AVAILABLE if name != "reference"))
 def kernels(request):
     """Each back end that has kernels, forced."""
     yield from _forced(request.param)

@@ -29,6 +29,7 @@ def train(scaler, optimizer, params, steps, unscale=False, clip=None, first=0):
     return scales, skipped
 
 
+@pytest.mark.slow(when=lambda interpreted: interpreted)
 def test_500_steps_with_overflows_follow_torch(backend):
     ours, theirs = parameters(backend.device, shapes=SMALL), parameters(backend.device, shapes=SMALL)
     with backend.proves_kernels_ran(5 * 500, on_cpu=2 * 500 + 400):

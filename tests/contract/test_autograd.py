@@ -16,9 +16,13 @@ from tests.support.contract import (
     every_quantized_spec,
     every_spec,
     grads_for,
+    is_sampled,
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# Autograd takes the same route on every back end, so a sample of the operators is enough in the interpreter.
+pytestmark = pytest.mark.slow(when=lambda spec, interpreted: interpreted and not is_sampled(spec))
 
 
 def positional(function, inputs):

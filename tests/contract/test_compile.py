@@ -7,7 +7,10 @@ from torch.utils._pytree import tree_map_only
 
 from fusewire.bench import accuracy
 from fusewire.bench.spec import as_tuple
-from tests.support.contract import SHAPE, assert_within_tolerance, every_spec, grads_for
+from tests.support.contract import SHAPE, assert_within_tolerance, every_spec, grads_for, is_quantized, is_sampled
+
+# Tracing takes the same route on every back end, so a sample of the operators is enough in the interpreter.
+pytestmark = pytest.mark.slow(when=lambda spec, interpreted: interpreted and not is_sampled(spec))
 
 
 class RecordOurOps(TorchDispatchMode):
@@ -22,6 +25,7 @@ class RecordOurOps(TorchDispatchMode):
 
 
 @every_spec
+@pytest.mark.slow(when=lambda spec: is_quantized(spec) and spec.name not in ("swiglu_mlp.int8", "swiglu_mlp.fp8-all"))
 def test_opcheck(spec, kernels):
     inputs = spec.build((3, 8, 16), torch.float32, kernels.device)
     grads = grads_for(spec, inputs)
@@ -38,6 +42,9 @@ def test_opcheck(spec, kernels):
 
 @every_spec
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow(when=lambda interpreted: interpreted)
+@pytest.mark.slow(when=lambda spec, dynamic, backend: backend == "reference" and not (dynamic and is_sampled(spec)))
+@pytest.mark.slow(when=lambda spec: is_quantized(spec) and not is_sampled(spec) and not spec.name.endswith("fp8-all"))
 def test_compiles_without_a_graph_break(spec, dynamic, backend):
     torch.compiler.reset()
     compiler = "inductor" if backend.device == "cuda" else "aot_eager"

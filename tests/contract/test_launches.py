@@ -10,11 +10,11 @@ import torch
 
 from fusewire.bench import accuracy
 from fusewire.bench.spec import as_tuple
-from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_for
+from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_for, is_sampled
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-@pytest.mark.parametrize("cases", ["sample", "all"])
+@pytest.mark.parametrize("cases", ["sample", pytest.param("all", marks=pytest.mark.slow)])
 def test_compiles_for(target, cases):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -26,6 +26,7 @@ def test_compiles_for(target, cases):
 
 
 @every_spec
+@pytest.mark.slow(when=lambda spec: not is_sampled(spec))
 def test_new_lengths_add_no_plan(spec, triton_backend, monkeypatch):
     # An earlier test's first call would have started the plans for few rows, unseen by this one.
     monkeypatch.setattr("fusewire.kernels.triton.gemm.products._compiled_problems", set())

@@ -15,6 +15,8 @@ from tests.support.contract import (
     every_exact_spec,
     every_spec,
     grads_for,
+    is_quantized,
+    is_sampled,
     laid_out,
 )
 
@@ -22,6 +24,11 @@ from tests.support.contract import (
 @every_spec
 @every_dtype
 @pytest.mark.parametrize("shape", [SHAPE, (40, 768)], ids=str)
+@pytest.mark.slow(
+    when=lambda spec, shape, interpreted: (
+        interpreted and shape != SHAPE and (is_quantized(spec) or not is_sampled(spec))
+    )
+)
 def test_ordinary_shapes(spec, dtype, shape, backend):
     backend.require(dtype)
     assert_within_tolerance(spec, spec.build(shape, dtype, backend.device), backend)
@@ -30,6 +37,16 @@ def test_ordinary_shapes(spec, dtype, shape, backend):
 @every_spec
 @pytest.mark.parametrize(
     "shape", [(200, 1), (700, 3), (130, 7), (19, 769), (5, 16384), (3, 50257), (2, 131072)], ids=str
+)
+@pytest.mark.slow(when=lambda spec, shape, interpreted: shape[1] in (16384, 131072) and (interpreted or spec.products))
+@pytest.mark.slow(
+    when=lambda spec, shape, interpreted: (
+        shape[1] == 50257 and not is_sampled(spec) and (interpreted or is_quantized(spec))
+    )
+)
+@pytest.mark.slow(when=lambda spec, shape, interpreted: interpreted and spec.products and shape[0] > 130)
+@pytest.mark.slow(
+    when=lambda spec, shape, interpreted: interpreted and spec.products and shape[0] == 130 and not is_sampled(spec)
 )
 def test_any_width(spec, shape, backend):
     if spec.products and backend.interpreted and shape[1] > 1000:
@@ -47,6 +64,7 @@ def test_one_row(spec, shape, backend):
 
 @every_spec
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow(when=lambda spec, interpreted: interpreted and spec.products and not is_sampled(spec))
 def test_any_strides(spec, layout, backend):
     inputs = spec.build(SHAPE, torch.float16, backend.device)
     # The aligned call comes first, so that its launch is the cached one.
@@ -57,6 +75,7 @@ def test_any_strides(spec, layout, backend):
 
 
 @every_spec
+@pytest.mark.slow(when=lambda spec, interpreted: interpreted and (spec.products or not is_sampled(spec)))
 @given(data=st.data())
 def test_random_shapes_and_strides(spec, backend, data):
     middle = data.draw(st.lists(st.integers(4, 7), min_size=1, max_size=2))
@@ -98,6 +117,7 @@ def test_empty_tensors(spec, shape, backend):
 
 
 @every_spec
+@pytest.mark.slow(when=lambda spec, interpreted: interpreted and not is_sampled(spec))
 def test_same_bits_on_every_run(spec, backend):
     inputs = spec.build((12 if backend.interpreted else 3000, 8, 64), torch.float32, backend.device)
     grads = grads_for(spec, inputs)

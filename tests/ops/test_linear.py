@@ -120,6 +120,8 @@ def test_the_weight_gradient_survives_rows_of_very_different_sizes(precision, ba
 @pytest.mark.parametrize("name", ["gemm_fast_gelu", "linear_gelu"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("sizes", [(200, 96), (37, 45)], ids=str)
+# In the interpreter, each operator takes one of the two sizes.
+@pytest.mark.slow(when=lambda name, sizes, interpreted: interpreted and (name == "linear_gelu") == (sizes == (200, 96)))
 def test_short_inputs_without_gradients(name, dtype, sizes, kernels):
     for rows in (1, 2, 3, 64, 130, 300):
         inputs = {

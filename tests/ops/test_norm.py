@@ -16,6 +16,7 @@ def randn(backend, *shape, dtype=torch.float32):
 
 @pytest.mark.parametrize("name", ["layer_norm", "layer_norm.channels", "add_layer_norm"])
 @pytest.mark.parametrize("width", [45, 1024, 16384, 40000])
+@pytest.mark.slow(when=lambda name, width, interpreted: interpreted and width > 1024 and name != "layer_norm")
 def test_rows_far_from_zero_do_not_cancel(name, width, kernels):
     inputs = SPECS[name].build((6, width), torch.float32, kernels.device)
     inputs["input"].data.add_(1e4)

@@ -130,6 +130,7 @@ def test_pretrained_encoders_predict_the_same(auto, name):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("blocks", [4, 12])
+@pytest.mark.slow(when=lambda blocks: blocks == 12 and not torch.cuda.is_available())
 def test_pretrained_gpt2_keeps_the_tolerance_rule(blocks, fastest):
     name = "openai-community/gpt2"
     model = pretrained(transformers.AutoModelForCausalLM, name).to(fastest.device)

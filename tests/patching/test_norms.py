@@ -96,6 +96,12 @@ def test_the_result_keeps_the_modules_own_dtype(name, autocast):
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 @pytest.mark.parametrize("width", [WIDTH, 16384])
+# Only these three come closer to a true norm as rows widen.
+@pytest.mark.slow(
+    when=lambda name, width: (
+        width == 16384 and name not in ("eps outside the root", "unbiased variance", "detached norm")
+    )
+)
 def test_look_alikes_are_left_and_reported(name, width):
     report = fw.explain(beside_a_norm(custom_norm(LOOK_ALIKES[name], width)))
     assert list(report.fused) == ["1"]

@@ -19,6 +19,15 @@ every_quantized_spec = pytest.mark.parametrize("spec", _QUANTIZED.values(), ids=
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 
 
+def is_sampled(spec):
+    """Whether this operator stands for its family in the costly tests. The others' cases there are marked slow."""
+    return spec.name in ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy")
+
+
+def is_quantized(spec):
+    return spec.emulation is not None
+
+
 def grads_for(spec, inputs):
     """Random incoming gradients, in the dtypes of our outputs."""
     with torch.no_grad():
