@@ -1,45 +1,186 @@
 """Write docs/results.md and its plots from the files in results/."""
 
-import re
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fusewire.bench import results
-from fusewire.bench.reports import figures, formats, plots, tables
-from fusewire.bench.results import OURS, Row
+from fusewire.bench.peers import QUANTIZED_PEERS
+from fusewire.bench.reports import figures, formats, plots
+from fusewire.bench.reports.tables import Table, figure
+from fusewire.bench.results import OURS, Row, is_ours
 
 ROOT = Path(__file__).resolve().parent.parent
-INTRODUCTION = """# Results
+PAGE = """# Results
 
 <!-- Written by `make docs` from the files in results/. -->
 
-[benchmarks.md](benchmarks.md) has the method. Every ratio is from one run. Operator tables come from
-`fusewire bench` with the suite's or the operator's name, and training tables from `fusewire compare MODEL`.
-First steps reuse the kernels that the runs before them compiled. From an empty cache, that of `llama-1b` in `"fp8-all"`
-takes 20 s. Where the host is the limit, as for `gpt2` and a batch of 1×512, times differ by a fifth between hosts.
+This page has whole training steps, a summary of the single operators, and the cases where a peer wins.
+[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio compares figures from one run.
 
-All tables are of the present kernels. The AMD EPYC's, `gelu_mlp.int8` on a CPU and the H100's loss over 81,920 rows
-were taken without the check for negated views, which costs the host about a microsecond a call.
-"""
+All other rows are in `results/`, which has a file for each [machine](#machines): every shape with its error and its
+floor, every peer's time, and each step's time by kind of kernel. To read one:
+
+```sh
+fusewire report results/h100.jsonl
+```
+
+## Training steps
+
+These come from `fusewire compare MODEL`. A case is named by its model and its batch, as sequences × tokens.
+
+{step_plots}
+
+{steps}
+Where the host is the limit, as for `gpt2` and a batch of 1×512, times differ by a fifth between hosts. The first
+steps were timed with Triton's disk cache partly filled. From an empty cache, the first step of `llama-1b` in
+`"fp8-all"` takes 20 s.
+
+{steps_in_8_bits}
+torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
+[too small for 8 bits](precision.md#when-8-bits-pay), such as `gpt2`, has no line here.
+
+## Learning in 8 bits
+
+{learning}
+This is a 71M Llama, from `fusewire compare learning` with each `--precision`, and with `--seed 1`. Each run is compared
+with a bfloat16 run of its own. Those differ although they share a seed, since they do not repeat bit for bit. The runs
+shared a GPU, so ignore their times in the result file. [precision.md](precision.md) plots the training losses.
+
+## Operators
+
+These come from `fusewire bench`, with the name of a suite or an operator. A speed-up is over the fastest peer that runs
+the same passes in the case's own dtype, forward and backward together. The error is relative, against float64. `update`
+is the scaler, clipping and AdamW together, and its error is against torch's fused AdamW.
+
+{operators}
+{loss_memory}
+## Where a peer wins
+
+A ratio is the peer's figure over ours, so 0.80× means that the peer needs a fifth less. Ratios that round to 1.00× count
+as ties and are left out.
+
+{lost_times}
+{lost_otherwise}
+Host time is what the CPU spends on a call while the GPU works, and is measured for small cases only. ONNX Runtime has
+no backward, so it is compared by the forward pass alone. [cpu.md](cpu.md#limits) explains the losses on a CPU.
+
+## Machines
+
+{machines}"""
+
+# Result rows by the name of their file.
+Machines = dict[str, list[Row]]
 
 
-def summary(rows: list[Row]) -> dict[str, dict[str, float]]:
-    """The least and the median speed-up of each operator and precision."""
-    found: dict[str, list[float]] = {}
-    for (operator, _), group in figures.grouped(rows).items():
-        for row in group:
-            for name, entry in figures.ours(row).items():
-                if speed_up := figures.speed_up(row, entry):
-                    found.setdefault(operator + name.removeprefix(OURS), []).append(speed_up)
-    return {
-        f"{name} ({len(values)})": {"median": statistics.median(values), "worst": min(values)}
-        for name, values in found.items()
-        if len(values) > 2
-    }
+class Contest(NamedTuple):
+    """One figure of ours beside the best peer's."""
+
+    machine: str
+    subject: str
+    case: str
+    measure: str
+    ours: float
+    peer: str
+    theirs: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    @property
+    def is_lost(self) -> bool:
+        return round(self.ratio, 2) < 1
+
+    def cells(self) -> list[str]:
+        return [figure(self.ours), f"{self.peer}: {figure(self.theirs)}", f"{self.ratio:.2f}×"]
 
 
-def learning(rows: list[Row]) -> tuple[tables.Table, str]:
-    """The runs of the `learning` preset side by side, each precision beside the bfloat16 run of its own comparison."""
+def markdown(title: str, lines: list[dict[str, str]]) -> str:
+    """A table of lines that map columns to cells. Columns that are empty throughout are left out."""
+    header = [
+        name for name in dict.fromkeys(name for line in lines for name in line) if any(x.get(name) for x in lines)
+    ]
+    return formats.markdown([Table(title, header, [[line.get(name, "") for name in header] for line in lines], [])])
+
+
+def training(machines: Machines) -> list[tuple[str, Row]]:
+    """The training runs whose times count."""
+    every = ((machine, row) for machine, rows in machines.items() for row in rows)
+    return [(machine, row) for machine, row in every if row["kind"] == "training" and row["model"] != "learning"]
+
+
+def our_runs(row: Row) -> dict[str | None, Row]:
+    """Our first run in each precision, unless it asked for 8 bits and no layer took them."""
+    runs: dict[str | None, Row] = {}
+    for name, run in figures.finished(row).items():
+        if (precision := figures.precision_of(row, name)) is None or run["layers_in_8_bits"]:
+            runs.setdefault(precision, run)
+    return runs
+
+
+def peer_runs(row: Row, in_8_bits: bool) -> dict[str, Row]:
+    finished = {name: run for name, run in row["contenders"].items() if run["status"] == "ok" and not is_ours(name)}
+    return {name: run for name, run in finished.items() if (name.partition("+")[0] in QUANTIZED_PEERS) == in_8_bits}
+
+
+def time_and_memory(run: Row) -> str:
+    return f"{figure(run['step_ms'])} / {run['peak_bytes'] / 2**30:.1f}"
+
+
+def over_fastest_peer(row: Row, precision: str | None) -> float:
+    return figures.fastest_peer(row, precision is not None)["step_ms"] / our_runs(row)[precision]["step_ms"]
+
+
+def steps(machines: Machines) -> str:
+    runs = [(machine, row, peer_runs(row, False)) for machine, row in training(machines) if None in our_runs(row)]
+    names = sorted({name for _, _, peers in runs for name in peers}, key=lambda name: (name != "eager", name))
+    lines = []
+    for machine, row, peers in runs:
+        ours, eager = our_runs(row)[None], peers["eager"]
+        lines.append(
+            {
+                "case": row["case"],
+                "machine": machine,
+                **{name: time_and_memory(peers[name]) if name in peers else "" for name in names},
+                OURS: time_and_memory(ours),
+                "speed over eager": f"{eager['step_ms'] / ours['step_ms']:.2f}×",
+                "over the fastest peer": f"{over_fastest_peer(row, None):.2f}×" if len(peers) > 1 else "",
+                "our first step, s": f"{ours['first_step_seconds']:.2f}",
+                "held-out loss, ours / eager's": f"{ours['held_out_loss']:.4f} / {eager['held_out_loss']:.4f}",
+            }
+        )
+    return markdown("Without 8 bits: ms per step / peak GiB", lines)
+
+
+def steps_in_8_bits(machines: Machines) -> str:
+    lines = []
+    for machine, row in training(machines):
+        ours = {
+            f"{OURS} {precision}": f"{time_and_memory(run)} ({over_fastest_peer(row, precision):.2f}×)"
+            for precision, run in our_runs(row).items()
+            if precision
+        }
+        if ours:
+            peers = {name: time_and_memory(run) for name, run in peer_runs(row, True).items()}
+            lines.append({"case": row["case"], "machine": machine, **peers, **ours})
+    return markdown("In 8 bits: ms per step / peak GiB (speed over the fastest peer in any precision)", lines)
+
+
+def headline(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """For each model that was trained beside a compiled peer, our speed over the fastest peer."""
+    found: dict[str, dict[str, float]] = {}
+    for row in rows:
+        if row["kind"] == "training" and any("compile" in name for name in row["contenders"]):
+            found[row["case"]] = {"16 bits, over 16-bit peers": over_fastest_peer(row, None)}
+            if quantized := [over_fastest_peer(row, precision) for precision in our_runs(row) if precision]:
+                found[row["case"]]["8 bits, over all peers"] = max(quantized)
+    return found
+
+
+def learning(rows: list[Row]) -> tuple[str, str]:
+    """A table and a plot of the `learning` preset, each precision beside the bfloat16 run of its own comparison."""
     first = rows[0]["contenders"]["eager"]
     pairs = {}
     for row in rows:
@@ -53,54 +194,129 @@ def learning(rows: list[Row]) -> tuple[tables.Table, str]:
         loss, base = run["held_out_loss"], eager["held_out_loss"]
         lines.append([name, str(run["layers_in_8_bits"]), f"{loss:.4f}", f"{base:.4f}", f"{loss / base - 1:+.2%}"])
     header = ["run", "layers in 8 bits", "held-out loss", "bfloat16's", "difference"]
-    note = (
-        "A 71M Llama, from fusewire compare learning with each --precision, and with --seed 1."
-        " The bfloat16 runs of one seed differ too, since they do not repeat bit for bit."
-        " The runs shared a GPU, so their times in the result file say nothing."
-    )
+    title = f"From scratch, {rows[0]['steps']:,} steps, {rows[0]['machine']['device']}"
     losses = {"bfloat16": first["losses"]} | {name: run["losses"] for name, (run, _) in pairs.items()}
-    curves = plots.curves("Training loss by precision", losses)
-    return tables.Table(f"Learning from scratch, {rows[0]['steps']:,} steps", header, lines, [note]), curves
+    return formats.markdown([Table(title, header, lines, [])]), plots.curves("Training loss by precision", losses)
 
 
-def headline(rows: list[Row]) -> dict[str, dict[str, float]]:
-    """For each model that was trained beside a compiled peer, our speed over the fastest peer."""
-    found: dict[str, dict[str, float]] = {}
-    for row in rows:
-        if row["kind"] == "training" and any("compile" in name for name in row["contenders"]):
-            runs = {figures.precision_of(row, n): run for n, run in reversed(figures.finished(row).items())}
-            quantized = [run["step_ms"] for run in runs.values() if run["layers_in_8_bits"]]
-            times = {"16 bits, over 16-bit peers": (False, runs[None]["step_ms"])}
-            times |= {"8 bits, over all peers": (True, min(quantized))} if quantized else {}
-            found[row["case"]] = {
-                label: figures.fastest_peer(row, in_8_bits)["step_ms"] / ms for label, (in_8_bits, ms) in times.items()
-            }
+def operator_entries(machines: Machines) -> Iterator[tuple[str, str, Row, Row]]:
+    """Each timed entry of ours, after its machine, its operator with any precision, and its row."""
+    for machine, rows in machines.items():
+        for (operator, _), group in figures.grouped(rows).items():
+            for row in group:
+                for name, entry in figures.ours(row).items():
+                    yield machine, operator + name.removeprefix(OURS), row, entry
+
+
+def operators(machines: Machines) -> str:
+    groups: dict[tuple[str, str], list[tuple[float, float | None]]] = {}
+    for machine, operator, row, entry in operator_entries(machines):
+        if speed_up := figures.speed_up(row, entry):
+            groups.setdefault((operator, machine), []).append((speed_up, entry.get("error")))
+    lines = []
+    for (operator, machine), found in groups.items():
+        speed_ups, errors = [speed_up for speed_up, _ in found], [error for _, error in found if error is not None]
+        spread = {"worst": min(speed_ups), "median": statistics.median(speed_ups), "best": max(speed_ups)}
+        line = {"operator": operator, "machine": machine, "cases": str(len(found))}
+        line |= {name: f"{value:.2f}×" for name, value in spread.items()}
+        lines.append(line | {"largest error": f"{max(errors):.1e}" if errors else ""})
+    return markdown("Speed-up over the fastest peer", lines)
+
+
+def loss_memory(machines: Machines) -> str:
+    lines = [
+        {"case": row["case"].removeprefix(f"{operator} "), "machine": machine}
+        | {name: figure(e["peak_bytes"] / 2**20) for name, e in row["contenders"].items() if e.get("peak_bytes")}
+        for machine, operator, row, entry in operator_entries(machines)
+        if operator == "linear_cross_entropy" and entry.get("peak_bytes")
+    ]
+    return markdown("linear_cross_entropy: peak MiB beyond the inputs, gradients included", lines)
+
+
+def step_figures(run: Row) -> dict[str, float]:
+    return {"step, ms": run["step_ms"], "peak GiB": run["peak_bytes"] / 2**30}
+
+
+def operator_figures(entry: Row, ours: Row) -> dict[str, float]:
+    """The figures by which this entry can be compared with ours."""
+    names = {"host_both": "host time, µs", "with_host": "with host time, µs", "varying_rows": "new row counts, µs"}
+    found = {name: entry[key]["us"] for key, name in names.items() if key in entry}
+    if "forward" in entry and ("backward" in entry) == ("backward" in ours):
+        found["call, µs"] = figures.total(entry)
+    if "forward" in entry and (entry is ours or "call, µs" not in found):
+        found["forward alone, µs"] = entry["forward"]["us"]
     return found
 
 
+def contests(machines: Machines) -> Iterator[Contest]:
+    def against(names: tuple[str, str, str], ours: dict[str, float], peers: dict[str, Row]) -> Iterator[Contest]:
+        for measure, value in ours.items():
+            if theirs := {name: found[measure] for name, found in peers.items() if measure in found}:
+                best = min(theirs, key=theirs.__getitem__)
+                yield Contest(*names, measure, value, best, theirs[best])
+
+    for machine, row in training(machines):
+        for precision, run in our_runs(row).items():
+            peers = peer_runs(row, False) | (peer_runs(row, True) if precision else {})
+            names = machine, f"training in {precision}" if precision else "training", row["case"]
+            yield from against(names, step_figures(run), {name: step_figures(peer) for name, peer in peers.items()})
+    for machine, operator, row, entry in operator_entries(machines):
+        others = {n: e for n, e in row["contenders"].items() if not is_ours(n) and n not in ("floor", *QUANTIZED_PEERS)}
+        names = machine, operator, row["case"].removeprefix(f"{row['operator']} ")
+        peers = {name: operator_figures(other, entry) for name, other in others.items()}
+        yield from against(names, operator_figures(entry, entry), peers)
+
+
+def defeats(machines: Machines) -> dict[str, str]:
+    """Every case that is lost in time, and for the other measures the worst case of each subject."""
+    times, groups, results_header = [], {}, [OURS, "best peer", "ratio"]
+    for contest in contests(machines):
+        if contest.measure not in ("step, ms", "call, µs"):
+            groups.setdefault((contest.subject, contest.machine, contest.measure), []).append(contest)
+        elif contest.is_lost:
+            times.append([contest.subject, contest.machine, contest.case, contest.measure, *contest.cells()])
+    others = []
+    for names, group in groups.items():
+        if lost := [contest for contest in group if contest.is_lost]:
+            worst = min(lost, key=lambda contest: contest.ratio)
+            others.append([*names, f"{len(lost)} of {len(group)}", worst.case, *worst.cells()])
+    by_time = Table("Every case lost in time", ["work", "machine", "case", "measure", *results_header], times, [])
+    header = ["work", "machine", "measure", "cases lost", "worst case", *results_header]
+    otherwise = Table("Losses by other measures", header, others, [])
+    return {"lost_times": formats.markdown([by_time]), "lost_otherwise": formats.markdown([otherwise])}
+
+
+def descriptions(machines: Machines) -> str:
+    lines = []
+    for name, rows in machines.items():
+        for machine in {str(row["machine"]): row["machine"] for row in rows}.values():
+            versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
+            lines.append({"machine": name, "device": machine["device"], "versions": versions})
+    return markdown("Each machine's rows are in results/MACHINE.jsonl", list({str(x): x for x in lines}.values()))
+
+
 def documents() -> dict[Path, str]:
-    files, sections = {}, [INTRODUCTION]
-    for path in sorted((ROOT / "results").glob("*.jsonl")):
-        rows = results.read(path)
-        learned = [row for row in rows if row.get("model") == "learning"]
-        machine = rows[0]["machine"]
-        versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-        sections += [f"## {machine['device']}\n", f"{versions}.\n"]
-        found, drawn = tables.tables_of([row for row in rows if row not in learned]), {}
+    machines = {path.stem: results.read(path) for path in sorted((ROOT / "results").glob("*.jsonl"))}
+    step_plots, curves, learned = {}, {}, []
+    for name, rows in machines.items():
         if values := headline(rows):
-            drawn["Steps"] = plots.bars(f"Training steps on {machine['device']}: speed over the fastest peer", values)
-        if values := summary(rows):
-            title = f"Speed-up over the fastest peer measured on {machine['device']}, with the number of shapes"
-            drawn["Speed-ups"] = plots.bars(title, values)
-        if learned:
-            table, drawn["Learning"] = learning(learned)
-            found.insert(0, table)
-        for name, plot in drawn.items():
-            file = f"plots/{path.stem}-{re.sub(r'[^a-z]', '-', name.lower())}.svg"
-            files[ROOT / "docs" / file] = plot + "\n"
-            sections.append(f"![{name}]({file})\n")
-        sections.append(formats.markdown(found))
-    return files | {ROOT / "docs" / "results.md": "\n".join(sections)}
+            title = f"Training steps on {rows[0]['machine']['device']}: speed over the fastest peer"
+            step_plots[f"plots/{name}-steps.svg"] = plots.bars(title, values) + "\n"
+        if runs := [row for row in rows if row.get("model") == "learning"]:
+            table, plot = learning(runs)
+            curves[f"plots/{name}-learning.svg"] = plot + "\n"
+            learned.append(table)
+    page = PAGE.format(
+        step_plots="\n".join(f"![Speed over the fastest peer]({file})" for file in step_plots),
+        steps=steps(machines),
+        steps_in_8_bits=steps_in_8_bits(machines),
+        learning="\n".join(learned),
+        operators=operators(machines),
+        loss_memory=loss_memory(machines),
+        machines=descriptions(machines),
+        **defeats(machines),
+    )
+    return {ROOT / "docs" / file: text for file, text in {**step_plots, **curves, "results.md": page}.items()}
 
 
 if __name__ == "__main__":
