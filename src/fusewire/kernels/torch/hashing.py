@@ -13,7 +13,7 @@ WORD = 0xFFFFFFFF
 
 
 def _times(bits: Tensor, multiplier: int) -> Tensor:
-    # The multiplier's negative twin gives the same low word, and cannot overflow int64.
+    # The multiplier minus 2³² gives the same low word, and cannot overflow int64.
     return bits * (multiplier - 2**32) & WORD
 
 

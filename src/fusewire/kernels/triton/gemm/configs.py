@@ -56,7 +56,7 @@ class Config:
 
 
 def plan(gpu: Gpu, problem: Problem) -> Config:
-    """The plan for many rows."""
+    """The config for many rows."""
     descriptors = gpu.has_descriptors and problem.aligned
     if gpu == INTERPRETER:
         return Config(32, 256, 256, 4, 1, residents=1, slices=2, band=2, descriptors=descriptors)
@@ -89,7 +89,7 @@ def _hopper_plan(problem: Problem, depth: int) -> Config:
 
 
 def short_plans(gpu: Gpu, problem: Problem) -> tuple[tuple[int, Config], ...]:
-    """Plans for short inputs, each after the most rows that it serves. Small tiles fill the processors."""
+    """For short inputs: pairs of a row limit and the config that serves up to it. Small tiles fill the processors."""
     if gpu == INTERPRETER:
         return (1, Config(1, 128, 128, 4, 1)), (most_short_rows(problem.n), Config(64, 64, 128, 4, 1))
     stages = 2 if gpu.capability < 80 else 4

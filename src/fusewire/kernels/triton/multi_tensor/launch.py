@@ -1,4 +1,4 @@
-"""The work on lists of tensors, on Triton. `reference` has the same functions, and defines them."""
+"""The work on lists of tensors, on Triton. `kernels.torch.multi_tensor` defines the results."""
 
 import functools
 import struct

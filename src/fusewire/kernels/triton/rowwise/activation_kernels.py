@@ -48,7 +48,7 @@ def _results(
 ):
     """The first and second results, and the activation, each rounded as if it had been stored.
 
-    Backward's activation is not: from inputs that were kept in fp8, it might no longer fit in float16.
+    In backward the activation is not rounded: from inputs that were kept in fp8, it might not fit in float16.
     """
     a = _load(a_ptr, a_amax_ptr, tile, column, T, AGAIN)
     if KIND == "identity":

@@ -99,7 +99,7 @@ def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs
         return _pipelined(gpu, _strided(gpu, width, inner_multiple, 8192, 512), item, inputs, 1, 3)
     if _is_narrow(width, item):
         tiling = _narrow(gpu, width, item, 256)
-        if 16 <= width <= 32:  # Small tiles: asking for each ahead costs more than it hides.
+        if 16 <= width <= 32:  # Prefetching such small tiles costs more than it saves.
             return replace(tiling, residents=4)
         if width > 256 and item == 4 and tiling.chunks == 3:
             return _pipelined(gpu, tiling, item, inputs, 1, 5)
@@ -181,5 +181,5 @@ def kept_gate(gpu: Gpu, width: int, item: int) -> Tiling:
     if not 2048 < held <= _WIDEST_BACKWARD:
         return activation(gpu, width, item, 3, True, False)
     tiling = _tiling(gpu, width, 256, 8, 256, held)
-    # Two fp8 inputs count as one.
+    # Two fp8 inputs have the bytes of one 16-bit input.
     return tiling if held <= 8192 else _pipelined(gpu, tiling, item, 2, 1, 3)

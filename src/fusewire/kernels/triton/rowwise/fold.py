@@ -15,7 +15,7 @@ from fusewire.runtime.launch import Launch, kernel
 
 @triton.jit
 def store_partial(partial_ptr, gradient_ptr, value, column, mask, program, programs, START, STRIDE):
-    """Write one program's share of a gradient. A lone program writes the gradient itself, and no fold follows."""
+    """Write one program's share of a gradient. If no other shares the rows, write the gradient itself."""
     if programs == 1:
         tl.store(gradient_ptr + column, value.to(gradient_ptr.dtype.element_ty), mask)
     else:

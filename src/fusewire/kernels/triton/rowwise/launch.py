@@ -38,13 +38,14 @@ class RowLaunch:
         self._combine = combine
         gpu = devices.gpu(device)
         resident = gpu.processors * tiling.residents
+        # A walker is a program that loops over tiles of rows. Rows that are cut into segments have one per segment.
         self._most_walkers = max(1, resident // tiling.segments) if resident else 2**31 - 1
         launch: Callable[..., Launch] = functools.partial(follower, gpu) if follows else Launch
         self._collect = launch(kernel, tiling, True, *constants, num_warps=tiling.warps)
         self._apply = launch(kernel, tiling, False, *constants, num_warps=tiling.warps)
 
     def compile_with(self, other: "RowLaunch") -> None:
-        """Whichever of the two starts first compiles both."""
+        """Have this launch and `other` compiled together, when either is first started."""
         self._apply.alternative, other._apply.alternative = other._apply, self._apply
 
     def __call__(self, tensors: tuple[Any, ...], rows: int, *scalars: float) -> None:
@@ -62,7 +63,7 @@ class RowLaunch:
     ) -> None:
         """For a kernel whose pointers end with `partial_ptr, sums_ptr`: start it, then fold its partial sums.
 
-        A row of them has `columns` values, those of the gradient `first` before `split`.
+        A row of partial sums has `columns` values: `split` for the gradient `first`, and the rest for `second`.
         """
         if first is None and second is None:
             self((*tensors, None), rows, *scalars)
@@ -70,7 +71,8 @@ class RowLaunch:
         walkers = min(-(-rows // self._tile_rows), self._most_walkers)
         partial = tensors[0].new_empty((walkers, columns), dtype=torch.float32)
         self._start(walkers, (*tensors, partial), rows, scalars)
-        # A lone walker leaves nothing to fold. The empty launch still compiles it, ahead of a longer input.
+        # If one program took all the rows, it has written the gradients itself. The fold is then launched with
+        # no programs, which compiles it now, so that a later, longer input does not have to wait.
         launch, programs = fold_plan(self._device, split, columns - split)
         launch(self._device, programs if walkers > 1 else 0, (partial, first, second), walkers)
 

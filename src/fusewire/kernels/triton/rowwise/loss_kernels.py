@@ -66,7 +66,7 @@ def _measure(logits_ptr, weight_ptr, labelled, softcap, P: tl.constexpr, EDGE: t
 
 @triton.jit
 def _differentiate(logits_ptr, weight_ptr, row, softcap, P: tl.constexpr, EDGE: tl.constexpr):
-    """Backwards: the blocks read last are the likeliest to be in the cache. The label's own term comes later."""
+    """Last block first, as it is the likeliest to be in the cache. The label's own term is added later."""
     top, share, soft = row
     lanes: tl.constexpr = P.lanes
     first: tl.constexpr = P.body if EDGE else 0

@@ -35,7 +35,7 @@ def _forward_plan(device: int, width: int, inner_multiple: int, item: int, cente
 def _backward_plans(
     device: int, width: int, inner_multiple: int, item: int, center: bool, inputs: int
 ) -> tuple[RowLaunch, RowLaunch, int]:
-    """The usual launch, that for few rows, and the most rows that it serves."""
+    """The usual launch, a launch for few rows, and the row count up to which that one is used."""
     gpu = devices.gpu(device)
 
     def launch(tiling: Tiling) -> RowLaunch:

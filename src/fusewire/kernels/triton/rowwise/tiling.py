@@ -21,7 +21,7 @@ class Tiling:
     residents: int = 0
     # Depth of the loop's software pipeline.
     stages: int = 1
-    # Ask for a later tile in L2 while working on this one (Hopper and later): the loop's next, or `lead` ahead.
+    # Prefetch a later tile into L2 (Hopper and later): the loop's next tile, or the one `lead` tiles ahead.
     prefetch: bool = False
     lead: int = 0
     # Read rows and parameters from the cache after the sums, where the registers cannot keep them.
