@@ -34,6 +34,17 @@ FUSED = {
     "vit": VIT,
     "clip": {name: 2 * count for name, count in VIT.items()} | {"layer_norm": 11},
 }
+OTHERS = {
+    "olmo2": LOSS | {"projections, rope": 2, "rms_norm": 9, "swiglu_mlp": 2},
+    "phi3": LOSS | {"add + norm": 2, "rope": 2, "gated activation": 2, "rms_norm": 5},
+    "cohere": LOSS | {"projections": 2, "swiglu_mlp": 2, "layer_norm": 3},
+    "granite": LLAMA,
+    "gpt_neox": LOSS | {"layer_norm": 5, "rope": 2, "gelu_mlp": 2},
+    "glm": LOSS | {"add + norm": 2, "projections": 2, "gated activation": 2, "rms_norm": 5},
+    "mixtral": DECODER | {"rms_norm": 5},
+    "stablelm": DECODER | {"swiglu_mlp": 2, "layer_norm": 5},
+    "opt": LOSS | {"layer_norm": 5, "projections": 2},
+}
 PLAIN = LOSS | {"layer_norm": 4, "add + norm": 2, "gelu_mlp": 2}
 ENCODER = functools.partial(nn.TransformerEncoderLayer, 32, 2, 64, 0.0, "gelu", batch_first=True)
 STYLES = {
@@ -45,10 +56,10 @@ STYLES = {
 }
 
 
-def assert_same_step(model, batch, backend, fused=None):
+def assert_same_step(model, batch, backend, fused):
     expected = models.loss_and_gradients(model.to(backend.device), batch)
     found = labels(fw.patch(model))
-    assert found == (fused or found)
+    assert found == fused
     with backend.proves_kernels_ran(2 * sum(count for label, count in found.items() if label.endswith("_norm"))):
         torch.testing.assert_close(models.loss_and_gradients(model, batch), expected, rtol=1e-4, atol=2e-5)
 
@@ -68,14 +79,10 @@ def test_blocks_in_other_styles(style, backend):
     assert not fw.explain(model).stepped_aside
 
 
-@pytest.mark.parametrize(
-    "family", ["olmo2", "phi3", "cohere", "granite", "gpt_neox", "glm", "mixtral", "stablelm", "opt"]
-)
+@pytest.mark.parametrize("family", OTHERS)
 def test_a_family_without_a_test_of_its_own_gains_what_it_safely_can(family):
-    model = models.language_model(family)
     with Backend("reference") as backend:
-        assert_same_step(model, models.tokens(), backend)
-    assert "linear_cross_entropy" in labels(model)
+        assert_same_step(models.language_model(family), models.tokens(), backend, OTHERS[family])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "vit"])

@@ -69,7 +69,8 @@ def report_on(model: nn.Module) -> Report:
         refusals = fusion.refusals if fusion.last_step == last_step else None
         for step in steps:
             members.update(inner for path in step.members for inner in modules[name].get_submodule(path).modules())
-            for path in (step.owner, *step.members) if refusals is not None and None not in refusals else ():
+            bases = [f"{path}.base_layer" for path in step.members]  # Where a member has an adapter.
+            for path in (step.owner, *bases) if refusals is not None and None not in refusals else ():
                 while path:  # The plan has stood in for each module on the way down.
                     called[_below(name, path)] = called.get(_below(name, path)) or refusals.get(step.segment)  # type: ignore[union-attr]
                     path = path.rpartition(".")[0]

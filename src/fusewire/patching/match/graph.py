@@ -51,8 +51,12 @@ class Known(Value):
         return self.source or self.code
 
 
+class Present(Value):
+    """A value that is not None."""
+
+
 @dataclass(frozen=True, eq=False)
-class Items(Value):
+class Items(Present):
     """A tuple whose length is known."""
 
     items: tuple[Value, ...]

@@ -41,20 +41,20 @@ def weight_of(layer: nn.Module) -> Tensor:
 
 def precision_of(layer: nn.Module) -> str | None:
     """8 bits apply in training mode only."""
-    found = state.of(layer)
-    return found.precision if found is not None and layer.training else None
+    own = layer.__dict__
+    return own[state.STATE].precision if own["training"] and state.STATE in own else None
 
 
 def hindrance(child: nn.Module) -> str | None:
     """Why a parent must call this child as usual, or None."""
-    if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+    own = child.__dict__  # A module's attributes are slow to look up, and every guard comes here.
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return "has a hook"
-    if child._compiled_call_impl is not None:
+    if own.get("_compiled_call_impl") is not None:
         return "is compiled on its own"
-    if state.has_foreign_forward(child):
+    if "forward" in own and state.has_foreign_forward(child):
         return "has had its forward replaced"
-    found = state.of(child)
-    return None if found is None else found.apart
+    return own[state.STATE].apart if state.STATE in own else None
 
 
 def is_unhindered(child: nn.Module, kind: type, forward: object) -> bool:

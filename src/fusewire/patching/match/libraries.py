@@ -20,7 +20,10 @@ def _is(function: object, library: str, name: str) -> bool:
 
 
 def may_read_function(function: object) -> bool:
-    return isinstance(function, FunctionType) and not function.__globals__.get("__name__", "").startswith(_NOT_READ)
+    if not isinstance(function, FunctionType):
+        return False
+    # A subclass may call its base's forward by name, as in `nn.LayerNorm.forward(self, x)`.
+    return _is(function, "torch", "forward") or not function.__globals__.get("__name__", "").startswith(_NOT_READ)
 
 
 def may_read_method(method: MethodType) -> bool:
@@ -35,7 +38,7 @@ def changes_its_module(method: Any) -> bool:
 
 def has_code(function: FunctionType, code: object) -> bool:
     """A notebook's autoreload replaces a function's code. The compiler has its own guard on that."""
-    return torch.compiler.is_compiling() or function.__code__ is code
+    return torch.compiler.is_dynamo_compiling() or function.__code__ is code
 
 
 def holds_settings(value: object) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewire.kernels.torch.linear import apply
 from fusewire.ops.products import MOST_WEIGHTS
 from fusewire.patching.match import layers, probe, smooth
-from fusewire.patching.match.graph import CASTS, ELEMENTWISE, Known, Node, Uses, Value
+from fusewire.patching.match.graph import CASTS, ELEMENTWISE, PIECES, Known, Node, Uses, Value, walk
 from fusewire.patching.match.recording import Recording
 
 _KINDS = ("gelu", "gelu_tanh", "silu", "quick_gelu")
@@ -59,22 +59,27 @@ class Matcher:
         return node if node is not None and node in self.nodes and node.op in ops and is_private else None
 
     def _mlp(self, last: Node) -> None:
-        origins = list(self._uses.origins(last.args[0].code, stop=("linear_module", "fetch")))
+        hidden, casts = self._past_cast(last)
+        origins = list(self._uses.origins(hidden.code, stop=("linear_module", "fetch")))
         firsts = [node for node in self.nodes if node in origins and node.op == "linear_module"]
         between = [node for node in self.nodes if node in origins and node.op not in ("linear_module", "fetch")]
-        parts = [*firsts, *between, last]
+        parts = [*firsts, *between, *walk(casts), last]
         is_closed = all(node in parts or node.op == "fetch" for node in origins)
         if not (between and is_closed and len(firsts) in (1, 2) and firsts[0].args[0].code == firsts[-1].args[0].code):
             return
         found: Any = "matched neither a GELU nor a SwiGLU MLP on a test input"
         if any(node.op == "dropout" for node in between):
             found = "has a dropout between its layers, which has no kernel"
-        elif any(reader not in parts for node in parts[:-1] for reader in self._uses.readers[node.targets[0]]):
+        elif any(
+            other not in parts for node in parts[:-1] for name in node.targets for other in self._uses.readers[name]
+        ):
             found = "has hidden values that other code reads"
         elif len(firsts) == 2 and not self._lack_biases([*firsts, last]):
             found = "is gated and has biases, so its layers and its gate are fused one by one"
+        elif any(node.op in PIECES for node in between):
+            found = "splits one layer's output, so its layers are not joined"
         elif all(node.op in (*ELEMENTWISE, *CASTS, "dtype") for node in between):
-            found = self._activation(firsts, between, last.args[0]) or found
+            found = self._activation(firsts, between, hidden) or found
         if isinstance(found, str):
             if not any(node.op == "norm_module" for node in between):
                 self._recording.notes.setdefault(common_owner(parts), f"its MLP {found}")
@@ -83,6 +88,26 @@ class Matcher:
         self._replace(
             last, "products", parts, last.targets, firsts[0].args, (kind, [node.detail for node in (*order, last)])
         )
+
+    def _past_cast(self, last: Node) -> tuple[Value, list[Node]]:
+        """A layer's input before a branch that may cast it to the layer's dtype, as in T5, and that branch's nodes.
+
+        A fused step can do without them, since it runs only if all its layers compute in one dtype.
+        """
+        branch = [node for node in self.nodes if node.op == "if" and last.args[0].code in node.writes()]
+        inner = [node for node in walk(branch) if node.op != "fetch"]
+        if [node.op for node in inner] != ["if", "dtype", "to", "merge", "merge"]:
+            return last.args[0], []
+        _, dtype, cast, then, otherwise = inner
+        hidden, casts = otherwise.args[0], []
+        for node in self.nodes[: self.nodes.index(last)]:
+            casts += [node] * bool(node.reads() & {hidden.code}.union(*(other.writes() for other in casts)))
+        is_harmless = (
+            [value.code for value in (*cast.args, *then.args)] == [hidden.code, *dtype.targets, *cast.targets]
+            and getattr(dtype.args[0], "source", None) == f"{last.detail.module.source}.weight"
+            and all(node.op in ("if", "fetch", "dtype", "compare", "to", "merge") for node in walk(casts))
+        )
+        return (hidden, casts) if is_harmless else (last.args[0], [])
 
     def _lack_biases(self, nodes: list[Node]) -> bool:
         outcomes = []
@@ -134,11 +159,8 @@ class Matcher:
         for first, gate in (product.args, product.args[::-1]) if len(product.args) == 2 else ():
             node = self._feeding(first, "silu", "norm_module")
             is_activation = node is not None and (node.op == "silu" or node.detail[1].kind == "poly_norm")
-            if (
-                is_activation
-                and gate.code != first.code
-                and getattr(self._uses.producer.get(gate.code), "op", "") == "linear_module"
-            ):
+            origins = self._uses.origins(gate.code, stop=("linear_module",))
+            if is_activation and gate.code != first.code and any(other.op == "linear_module" for other in origins):
                 self._replace(product, "gate", [node, product], product.targets, (node.args[0], gate), node.detail)
                 return
 

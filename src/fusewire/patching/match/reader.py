@@ -7,13 +7,14 @@ that nothing is moved across. `calls.py` decides what a call becomes.
 import ast
 import builtins
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 
-from fusewire.patching.match.graph import METADATA, Items, Known, Node, Unreadable, Value, literal
+from fusewire.patching.match.graph import METADATA, PURE, Items, Known, Node, Present, Unreadable, Value, literal
 from fusewire.patching.match.recording import Recording, is_data
 
 # What a run of statements gives if it raises. Otherwise it gives what it returns, or None if it runs to its end.
@@ -88,7 +89,10 @@ class Reader(Recording):
                 for target in targets:
                     self._assign(target, value)
         elif isinstance(node, ast.Expr):
-            self.expression(node.value)
+            result = self.expression(node.value)
+            if self.nodes and self.nodes[-1].op in PURE and self.nodes[-1].targets == (result.code,):
+                # A call whose result is dropped is made for its effect: `meter.add(x)` is no tensor's method.
+                self.add(dataclasses.replace(self.nodes.pop(), op="call", pure=False))
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             old, operand, name = self._name(node.target.id), self.expression(node.value), self.variable()
             update = ast.unparse(ast.AugAssign(ast.Name(name), node.op, ast.Name(operand.code)))
@@ -196,8 +200,11 @@ class Reader(Recording):
         assigned = {name.id: self.variable() for name in names if not isinstance(name.ctx, ast.Load)}
         lines = [f"{variable} = {self.scope.get(name, RAISED).code}" for name, variable in assigned.items()]
         handled = [self.scope[name.id] for name in names if name.id in self.scope]
-        if any(isinstance(part, ast.Subscript) and not isinstance(part.ctx, ast.Load) for part in ast.walk(node)):
-            self.touch(*handled)  # It may replace a module in a list.
+        for part in ast.walk(node):
+            if isinstance(part, ast.Subscript) and not isinstance(part.ctx, ast.Load):
+                # It may replace a module in a list.
+                roots = [self.scope.get(name.id, RAISED) for name in ast.walk(part.value) if isinstance(name, ast.Name)]
+                self.touch(*roots)
         for name in names:
             name.id = assigned.get(name.id) or (
                 self._name(name.id).code if self._is_local(name.id) else self._global(name.id)
@@ -315,7 +322,7 @@ class Reader(Recording):
         is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot))
         if isinstance(node, ast.Subscript) and text == "{0}[{1}]" and (item := self._item(*operands)) is not None:
             return item
-        if is_identity and isinstance(operands[0], Items) and operands[1].code == "None":
+        if is_identity and isinstance(operands[0], Present) and operands[1].code == "None":
             return literal(isinstance(node.ops[0], ast.IsNot))
         are_known = all(isinstance(operand, Known) if is_identity else is_data(operand) for operand in operands)
         if operands and are_known and not isinstance(node, ast.List) and (found := self.evaluate(text, *operands)):  # type: ignore[arg-type]

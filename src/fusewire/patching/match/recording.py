@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fusewire.patching.match.graph import Known, Node, Unreadable, Value
-from fusewire.patching.match.libraries import holds_settings
+from fusewire.patching.match.libraries import function_behind, holds_settings
 
 _MOST_NODES = 4000
 _LITERALS = (type(None), bool, int, str)
@@ -114,7 +114,7 @@ class Recording:
 
     def fetch(self, code: str, source: str, value: object, stable: bool, **more: Any) -> Known:
         """Fetch an object at this point of the code, since something may replace it before it is used."""
-        stable = (stable or isinstance(value, _FIXED)) and not isinstance(value, (list, dict, set))
+        stable = (stable or isinstance(function_behind(value), _FIXED)) and not isinstance(value, (list, dict, set))
         return Known(self.emit("fetch", code).code, value, source, stable, **more)
 
     def evaluate(self, template: str, *operands: Known, stable: bool = True) -> Known | None:

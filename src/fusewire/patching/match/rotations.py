@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewire.kernels import torch as reference
 from fusewire.patching.match import probe, smooth
 from fusewire.patching.match.calls import Arguments, CallReader
-from fusewire.patching.match.graph import PIECES, VIEWS, Items, Known, Unreadable, Value
+from fusewire.patching.match.graph import PIECES, VIEWS, Items, Known, Present, Unreadable, Value
 
 _OPERATIONS = {"add", "sub", "mul", "neg", "floordiv", "cat", "stack", "repeat_interleave"} | VIEWS | PIECES
 # Two widths of a head, since a function might have one written into it.
@@ -46,7 +46,7 @@ def find(function: Any) -> Rotation:
 
 
 def _read(reader: CallReader, function: Any) -> bool:
-    inputs = [Value(reader.variable()) for _ in range(4)]
+    inputs: list[Value] = [Present(reader.variable()) for _ in range(4)]
     result = reader.inline(Known(reader.constant(function), function), Arguments(inputs, {}))
     smooth.prove(reader, _OPERATIONS)
     with probe.isolated():

@@ -53,7 +53,8 @@ def _definition(function: FunctionType, code: CodeType) -> ast.FunctionDef | str
 
 def _verified(code: CodeType, scope: dict[str, Any]) -> ast.FunctionDef | None:
     body = _parse("".join(linecache.getlines(code.co_filename, scope)))
-    imports = [node for node in body if isinstance(node, _IMPORTS)]
+    outside = [node for node in body if not isinstance(node, (ast.ClassDef, ast.FunctionDef))]
+    imports = [node for statement in outside for node in ast.walk(statement) if isinstance(node, _IMPORTS)]
     for owner in [node for node in body if code.co_firstlineno <= (node.end_lineno or 0)][:1]:
         _prune(owner := copy.copy(owner), code)
         # Imports change how calls compile. A notebook compiles each statement without them.

@@ -74,7 +74,7 @@ def _read(reader: ModuleReader, function: Any) -> list[Node]:
     general, absent = reader.nodes, set()
     uses, parameters = Uses(general), inspect.signature(function, follow_wrapped=False).parameters
     for branch in walk(general):
-        if branch.op == "if" and any(node.op in FUSABLE for node in walk([branch])):
+        if branch.op == "if" and any(node.op in (*FUSABLE, "add") for node in walk([branch])):
             for test in uses.origins(branch.args[0].code, stop=("compare",)):
                 name = (
                     reader.parameters.get(test.args[0].code)

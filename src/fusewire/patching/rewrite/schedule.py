@@ -71,7 +71,11 @@ class Scheduler:
         """An add of two of the segment's tensors joins it. So does a view on the way from one step to the next."""
         if is_plain_add(node):
             known = {name for step in steps for name in (*step.targets, step.args[0].code)}
-            return all(term.code in known for term in node.args)
+            # The residual may come from before the attention, where a layer has read it.
+            return all(
+                term.code in known or any(other.op == "linear_module" for other in self._uses.readers[term.code])
+                for term in node.args
+            )
         readers = self._uses.readers[node.targets[0]] if node.op in ("view", "reshape", "transpose") else []
         is_method = (
             len(node.args) > 1 and f"= {node.args[0].code}." in node.code and "=" not in node.code.partition("(")[2]
