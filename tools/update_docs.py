@@ -17,7 +17,7 @@ PAGE = """# Results
 <!-- Written by `make docs` from the files in results/. -->
 
 This page has whole training steps, a summary of the single operators, and the cases where a peer wins.
-[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio compares figures from one run.
+[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio is from one run.
 
 All other rows are in `results/`, which has a file for each [machine](#machines): every shape with its error and its
 floor, every peer's time, and each step's time by kind of kernel. To read one:
@@ -58,8 +58,8 @@ is the scaler, clipping and AdamW together, and its error is against torch's fus
 {loss_memory}
 ## Where a peer wins
 
-A ratio is the peer's figure over ours, so 0.80× means that the peer needs a fifth less. Ratios that round to 1.00× count
-as ties and are left out.
+A ratio is the peer's figure over ours, so 0.80× means that the peer needs a fifth less. Ratios that round to 1.00×
+count as ties and are left out.
 
 {lost_times}
 {lost_otherwise}

@@ -40,7 +40,8 @@ class Settings(NamedTuple):
 
 def weights_of(tensors: Sequence[Any], scales: Sequence[float]) -> list[Weight]:
     """From four tensors and a scale each."""
-    return [Weight(*tensors[4 * index : 4 * index + 4], scale) for index, scale in enumerate(scales)]  # type: ignore[call-arg]
+    each = iter(tensors)
+    return list(map(Weight._make, zip(each, each, each, each, scales, strict=False)))
 
 
 def as_operand(backend: Backend, x: Operand, format: torch.dtype | None) -> Operand:

@@ -11,7 +11,7 @@ from torch import nn
 
 from fusewire.plan import clock
 
-_STATE = "_fusewire"
+STATE = "_fusewire"
 _REPLICATE = "_replicate_for_data_parallel"
 
 
@@ -66,7 +66,7 @@ class State:
 
 def of(module: nn.Module) -> Any:
     """The module's `State`, or None if no patch has looked at it."""
-    return module.__dict__.get(_STATE)
+    return module.__dict__.get(STATE)
 
 
 def note_refusal(module: nn.Module, segment: int, reason: str) -> None:
@@ -125,12 +125,12 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 def is_added(name: str, value: object) -> bool:
     """Whether a patch has put this attribute on a module."""
-    return name in (_STATE, _REPLICATE) or _is_fused(name, value)
+    return name in (STATE, _REPLICATE) or _is_fused(name, value)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
     forward = module.__dict__.get("forward")
-    if forward is None or _is_fused("forward", forward):
+    if forward is None or (type(forward) is MethodType and type(forward.__self__) is _Owner):
         return False
     # Removing a hook often leaves the class's own method behind as an attribute.
     return forward != type(module).forward.__get__(module)
@@ -148,7 +148,7 @@ def install(module: nn.Module, state: State | None) -> None:
         del attributes[name]
     if state is None:
         return
-    attributes[_STATE] = state
+    attributes[STATE] = state
     if state.fusions:
         attributes[_REPLICATE] = functools.partial(_replicate, module)
     for method in state.fusions:

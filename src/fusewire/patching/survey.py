@@ -1,5 +1,7 @@
 """Deciding what each module of a model gets, and deciding again when the model's structure changes."""
 
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -14,11 +16,15 @@ from fusewire.patching.match import layers, norms
 from fusewire.patching.planned import PlanFusion, is_worth_running
 from fusewire.patching.state import Fusion, Options, State
 
+_children_of = operator.attrgetter("_modules")
+
 
 def _blocks_in(container: nn.Module) -> list[nn.Module]:
     """Repeated blocks are the composite members of a list, or the repeated ones of a sequence."""
     is_list = isinstance(container, nn.ModuleList)
     members = container._modules.values() if is_list or isinstance(container, nn.Sequential) else ()
+    # A list with a linear layer of its own is a sequence too, as in diffusers' MLPs.
+    is_list = is_list and not any(isinstance(layers.base_of(member), nn.Linear) for member in members)
     blocks = [member for member in members if member is not None and member._modules and not layers.is_lora(member)]
     counts = Counter(map(type, blocks))
     return [block for block in blocks if is_list or counts[type(block)] > 1]
@@ -124,9 +130,9 @@ class _Outline:
     def has_changed(self) -> bool:
         """The `kernels` package removes every instance's own forward when a model changes its mode."""
         return (
-            [module._modules for module in self._modules] != self._children
+            list(map(_children_of, self._modules)) != self._children
             or list(map(type, self._modules)) != self._kinds
-            or not all("forward" in module.__dict__ for module in self._fused)
+            or not all(map(operator.contains, map(vars, self._fused), itertools.repeat("forward")))
         )
 
 

@@ -1,5 +1,6 @@
 """Linear layers as a step: up to three that read one input, or those of an MLP."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class ProductStep(Step):
 
     def __post_init__(self) -> None:
         self.inputs, self.kept = (self.x, *self.parameters), (self.x, self.cast)
+        self._parameters_in = operator.itemgetter(*self.parameters)
         self.operator = PROJECTIONS if self.kind is None else MLP
 
     def bind(self, metas: list[Any], call: Call) -> _Settings:
@@ -91,7 +93,7 @@ class ProductStep(Step):
             registers[self.cast] = x = x.to(products.dtype)
         x8 = registers[self.x8]
         operand = Operand(as_rows(x), x8 if x8 is not None and x8.values.dtype is products.recipe.fprop else None)
-        parameters = [registers[register] for register in self.parameters]
+        parameters = self._parameters_in(registers)
         outputs, saved = self.operator.fwd(backend, products, operand, weights_of(parameters, settings.scales))
         for register, y, shape in zip(self.outputs, outputs, settings.output_shapes, strict=True):
             registers[register] = y.resize_(shape)  # A view could not be changed in place by whoever reads it.

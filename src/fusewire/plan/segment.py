@@ -1,5 +1,6 @@
 """A run of steps as one autograd node."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from fusewire.plan.norm_step import NormStep
 from fusewire.plan.step import Call, Meta, Misfit, Step, needs_grad
 from fusewire.runtime import autocast, backends, warmup
 from fusewire.runtime.guards import PLAIN_TYPES, is_plain, needs_formula, needs_reference_backward
-from fusewire.runtime.internals import dispatch_modes
+from fusewire.runtime.internals import dispatch_modes, likeness
 from fusewire.runtime.tensors import Tensors, with_true_signs
 
 _is_compiling = torch.compiler.is_compiling
@@ -29,6 +30,8 @@ class _Bound(NamedTuple):
     is_composed: bool
     # For each register, whether it needs a gradient.
     needs: list[bool]
+    # The places of the outputs that need none.
+    constants: list[int]
 
 
 class Segment:
@@ -48,7 +51,7 @@ class Segment:
             [r for r, reader in last_reader.items() if reader is step and r not in self.outputs] for step in steps
         ]
         # The last kind of call and what was decided for it. The blocks of one step all make the same kind.
-        self._last: tuple[Any, Any] = None, None
+        self._last: tuple[Any, Any, Any] = None, None, None
         self._rehearsed: set[tuple[Any, ...]] = set()
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...], modules: tuple[nn.Module, ...]) -> Any:
@@ -58,17 +61,16 @@ class Segment:
         elif needs_formula():
             return "torch.func, forward-mode autograd and torch.jit.trace need the model's own code"
         else:
+            given = [t for t in tensors if t is not None]
             try:
-                kinds = [
-                    t if t is None else (type(t), t.shape, t.dtype, t.device, t.requires_grad, t.layout, t.is_neg())
-                    for t in tensors
-                ]
-            except (AttributeError, RuntimeError):  # A nested tensor has no shape.
+                modes = autocast.active_dtype(given[0]), torch.is_grad_enabled(), backends.forced(), dispatch_modes()
+                key, (last_key, is_alike, bound) = ([t is None for t in tensors], scalars, modes), self._last
+                if key != last_key or not is_alike(*given):
+                    is_alike, bound = likeness(given), None
+            except (AttributeError, RuntimeError, TypeError):  # A nested tensor has no shape.
                 return "it was given something other than dense tensors"
-            modes = autocast.active_dtype(tensors[0]), torch.is_grad_enabled(), backends.forced(), dispatch_modes()
-            key, (last_key, bound) = (kinds, scalars, modes), self._last
-            if key != last_key:
-                self._last = key, (bound := self._bind(tensors, scalars, modules, modes[3] > 0))
+            if bound is None:
+                self._last = key, is_alike, (bound := self._bind(tensors, scalars, modules, modes[3] > 0))
                 self._rehearse(bound, tensors, scalars)
         if isinstance(bound, str):
             return bound
@@ -127,7 +129,8 @@ class Segment:
         for step in self.steps:  # Two rare cases are left to the operators' own autograd.
             is_watched = is_watched or (isinstance(step, NormStep) and step.formula.axis is not None)
             is_watched = is_watched or (isinstance(step, RopeStep) and (needs[step.inputs[2]] or needs[step.inputs[3]]))
-        return _Bound(steps, call.backend, is_watched or call.backend == "reference", needs)
+        constants = [place for place, register in enumerate(self.outputs) if not needs[register]]
+        return _Bound(steps, call.backend, is_watched or call.backend == "reference", needs, constants)
 
     def forward(self, bound: _Bound, tensors: Tensors, saved: list[Sequence[Any]] | None) -> Tensors:
         backend, registers = kernels.load(bound.backend), self._filled(tensors)
@@ -159,11 +162,11 @@ class FusedSegment(torch.autograd.Function):
     def forward(ctx: Any, segment: Segment, bound: _Bound, *tensors: Tensor | None) -> Tensors:
         saved: list[Sequence[Any]] = []
         outputs = segment.forward(bound, tensors, saved)
-        ctx.kernels, ctx.plan = bound.backend, (segment, bound, [len(kept) for kept in saved])
-        ctx.save_for_backward(*[tensor for kept in saved for tensor in kept])
+        ctx.kernels, ctx.plan = bound.backend, (segment, bound, list(map(len, saved)))
+        ctx.save_for_backward(*itertools.chain(*saved))
         ctx.set_materialize_grads(False)
-        constants = [y for register, y in zip(segment.outputs, outputs, strict=True) if not bound.needs[register]]
-        ctx.mark_non_differentiable(*[y for y in constants if y is not None])
+        if bound.constants:
+            ctx.mark_non_differentiable(*[outputs[place] for place in bound.constants if outputs[place] is not None])
         return outputs
 
     @staticmethod

@@ -1,7 +1,7 @@
 """The questions that only torch's private functions answer. Where one is gone, a slower but safe answer stands in."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,20 @@ saved_tensor_hooks = _private("_autograd._top_saved_tensors_default_hooks", lamb
 # False inside a custom autograd function's forward.
 forward_gradients_enabled = _private("_is_fwd_grad_enabled", torch.is_grad_enabled)
 has_kernel = _private("_dispatch_has_kernel_for_dispatch_key", lambda name, key: "layer_norm" in name and "CUDA" in key)
+
+
+class _NeverAlike:
+    def __init__(self, *tensors: Tensor, **options: Any) -> None:
+        self.check = lambda *tensors: False
+
+
+_TensorGuards = _private("_dynamo.guards.TensorGuards", _NeverAlike)
+
+
+def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test of whether other tensors match these in all but their values and strides. It holds none of them."""
+    sizes, strides = [list(t.shape) for t in tensors], [[None] * t.ndim for t in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def needs_plain_operations() -> bool:
