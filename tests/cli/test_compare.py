@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusewire.bench import compare
+from fusewire.bench import runners
 from fusewire.bench.data import TextBatches
 from tests.support import models
 
@@ -34,7 +34,7 @@ def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
         figures = dict.fromkeys(["step_ms", "tokens_per_second", "peak_bytes", "first_step_seconds"], 1.0)
         return {"status": "ok", "losses": [3.0], "held_out_loss": 2.0 if contender == "eager" else loss, **figures}
 
-    monkeypatch.setattr(compare, "runners", lambda *_: contextlib.nullcontext(run))
+    monkeypatch.setattr(runners, "runners", lambda *_: contextlib.nullcontext(run))
     done = fusewire("compare", *QUICK, *SHORT_TEXT)
     assert done.status == status
     assert ("The losses part" in done.err) == bool(status)

@@ -1,36 +1,23 @@
-"""Training one model with fusewire, without it and with its peers, each in a process of its own."""
+"""Training one model with fusewire, without it and with its peers: what to run, and the verdict."""
 
-import contextlib
 import dataclasses
-import importlib
 import math
-import multiprocessing
-import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusewire.bench import data, machine, models, training, training_peers
-from fusewire.bench.errors import UsageError, first_line, require
-from fusewire.bench.results import OURS, Row, is_ours
+from fusewire.bench import data, machine, models, training, training_peers, unsloth_peer
+from fusewire.bench.errors import UsageError, require
+from fusewire.bench.examples import PaddedBatches
+from fusewire.bench.results import OURS, RECOMPUTING, Row, is_ours
+from fusewire.bench.runners import Comparison
 from fusewire.quant.recipe import check as check_precision
 from fusewire.runtime import backends
 
 LOSS_TOLERANCE = 0.01
-# The fields of a result that can be NaN or infinite, which JSON cannot hold.
-_LOSS_FIELDS = ("losses", "held_out_loss")
-
-
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    recipe: models.Recipe
-    batches: data.Batches
-    device: torch.device
-    # Our contenders by name. The first is "fusewire", and the others are named for their precisions.
-    precisions: dict[str, str | None]
-    profile: bool = False
+_FINE_TUNING = f"a fine-tuning preset ({', '.join(n for n, r in models.PRESETS.items() if r.padded)}) or --data"
 
 
 def prepare(
@@ -39,148 +26,119 @@ def prepare(
     text: Path | None,
     precision: str | None,
     *,
+    chats: Path | None = None,
+    peers: Sequence[str] = (),
+    recompute: bool = False,
     profile: bool = False,
     compiled: bool = False,
+    verbose: bool = False,
     **overrides: Any,
 ) -> Comparison:
     """Check all that can be checked before training. `overrides` replace fields of the recipe."""
     require("transformers", "transformers", "fusewire compare")
-    if overrides.get("lora"):
-        require("peft", "peft", "fusewire compare --lora")
     if profile and device.type != "cuda":
         raise UsageError(f"--profile needs a GPU, got the device {device}")
-    ours = _precisions(precision, device)
+    if text and chats:
+        raise UsageError("--text and --data each give the training data: pass one of them")
+    ours = _precisions(precision, recompute, device)
     if compiled:
         ours[training.COMPILED] = ours[OURS]
-    _quieten()
+    models.quieten()
     given = {name: value for name, value in overrides.items() if value is not None}
-    recipe = dataclasses.replace(models.recipe_for(model, device), **given)  # type: ignore[arg-type]
+    recipe = dataclasses.replace(models.recipe_for(model, device, padded=chats is not None), **given)
+    _check_options(recipe, given, chats, profile)
+    if (recipe.trainer or unsloth_peer.NAME in peers) and device.type == "cuda" and torch.cuda.device_count() > 1:
+        raise UsageError("TRL's trainer takes every GPU that it sees: choose one with CUDA_VISIBLE_DEVICES")
     config = models.load_config(recipe)
     longest = getattr(config, "max_position_embeddings", None) or recipe.length
-    if ("length" in given or recipe.vary_lengths) and recipe.images:
-        raise UsageError(f"--length and --vary-lengths do not apply to {recipe.name}, which trains on images")
     if "length" in given and recipe.length > longest:
         raise UsageError(f"--length must be at most {longest} for {recipe.name}, got {recipe.length}")
     recipe = dataclasses.replace(recipe, length=min(recipe.length, longest))
-    return Comparison(recipe, data.batches_for(recipe, config, text), device, ours, profile)
+    return Comparison(recipe, data.batches_for(recipe, config, text, chats), device, ours, profile, verbose)
 
 
-def _precisions(given: str | None, device: torch.device) -> dict[str, str | None]:
+def _check_options(recipe: models.Recipe, given: dict[str, Any], chats: Path | None, profile: bool) -> None:
+    if chats and recipe.config is not None:
+        raise UsageError(
+            f"--data needs a model with a tokenizer, from the hub or a folder, and {recipe.name} is a preset"
+        )
+    if ("length" in given or recipe.vary_lengths) and recipe.images:
+        raise UsageError(f"--length and --vary-lengths do not apply to {recipe.name}, which trains on images")
+    if recipe.vary_lengths and recipe.padded:
+        raise UsageError("--vary-lengths does not apply to a fine-tuning job, whose lengths vary already")
+    for option in ("trainer", "passes"):
+        if given.get(option) and not recipe.padded:
+            raise UsageError(f"--{option} needs {_FINE_TUNING}")
+    if recipe.trainer and profile:
+        raise UsageError("--profile does not apply to --trainer")
+    if recipe.lora and recipe.adapter:
+        raise UsageError(f"--lora does not apply to {recipe.name}, which holds adapters already")
+    if recipe.has_adapters:
+        require("peft", "peft", "training adapters")
+    if recipe.trainer:
+        require("trl", None, "fusewire compare --trainer")
+
+
+def _precisions(given: str | None, recompute: bool, device: torch.device) -> dict[str, str | None]:
+    """The first precision with our defaults, and then the others or, with `recompute`, each one with that."""
     names = dict.fromkeys(name.strip().lower() for name in (given or "none").split(","))
-    chosen = [None if name == "none" else name for name in names]
+    first, *others = chosen = [None if name == "none" else name for name in names]
     try:
         for precision in chosen:
             check_precision(precision, torch.empty(0, device=device))
     except ValueError as error:
         raise UsageError(f"--{error}") from None
-    return {f"{OURS} {precision or 'none'}" if index else OURS: precision for index, precision in enumerate(chosen)}
+    prefix = RECOMPUTING if recompute else OURS
+    return {OURS: first, prefix: first} | {f"{prefix} {precision or 'none'}": precision for precision in others}
 
 
-@contextlib.contextmanager
-def runners(
-    comparison: Comparison, contenders: Sequence[str]
-) -> Iterator[Callable[[str, Callable[[float], None]], Row]]:
-    """Yields `run(contender, on_step)`. A process each gives them a clean peak memory and a true first step.
-
-    The processes load their libraries side by side, and then train one at a time.
-    """
-    context = multiprocessing.get_context("spawn")
-    started: dict[str, tuple[Any, Any]] = {}
-
-    def run(contender: str, on_step: Callable[[float], None]) -> Row:
-        process, connection = started[contender]
-        try:
-            connection.recv()
-            connection.send(comparison)
-            while isinstance(message := connection.recv(), float):
-                on_step(message)
-            process.kill()  # Its work is done, and an orderly exit takes seconds.
-        except (EOFError, ConnectionError):
-            message = None
-        process.join()
-        if isinstance(message, UsageError):
-            raise message
-        return message or {"status": "failed", "detail": f"its process ended with status {process.exitcode}"}
-
-    try:
-        for contender in contenders:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_work, args=(contender, comparison.recipe, comparison.device, theirs))
-            process.start()
-            theirs.close()
-            started[contender] = process, ours
-        for _, connection in started.values():
-            connection.poll(None)
-        yield run
-    finally:
-        for process, _ in started.values():
-            process.kill()
-            process.join()
-
-
-def _work(contender: str, recipe: models.Recipe, device: torch.device, sender: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
-    _quieten()
-    for library in ("transformers.modeling_utils", *training_peers.packages(contender), *["peft"] * bool(recipe.lora)):
-        with contextlib.suppress(ImportError):  # The run reports it.
-            importlib.import_module(library)
-    sender.send("ready")
-    comparison = sender.recv()
-    try:
-        if device.type == "cuda" and device.index is not None:
-            torch.cuda.set_device(device)
-        precision = comparison.precisions.get(contender)
-        found = training.train(
-            contender, recipe, comparison.batches, device, precision, sender.send, comparison.profile
-        )
-        sender.send({"status": "ok", **found, **{field: _finite(found[field]) for field in _LOSS_FIELDS}})
-    except UsageError as error:
-        sender.send(error)
-    except training_peers.Unsupported as reason:
-        sender.send({"status": "unsupported", "detail": str(reason)})
-    except torch.OutOfMemoryError:
-        sender.send({"status": "out of memory", "detail": "try a smaller --batch-size"})
-    except Exception as error:
-        sender.send({"status": "failed", "detail": f"{type(error).__name__}: {first_line(error)}"})
-
-
-def _finite(value: Any) -> Any:
-    return [_finite(item) for item in value] if isinstance(value, list) else value if math.isfinite(value) else None
-
-
-def _quieten() -> None:
-    from transformers.utils import logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+def reference(contenders: dict[str, Row]) -> str | None:
+    """The run that our losses are held to: eager, or without it the first peer that finished and is not in 8 bits."""
+    if "eager" in contenders:
+        return "eager"
+    finished = (name for name, run in contenders.items() if run["status"] == "ok")
+    return next((name for name in finished if name in training_peers.PEERS and "torchao" not in name), None)
 
 
 def loss_gap(contenders: dict[str, Row]) -> float | None:
-    """How far our held-out losses lie from eager's at most, as a share of it. None if one of these runs failed."""
-    runs = [contenders["eager"], *(entry for name, entry in contenders.items() if is_ours(name))]
+    """How far our held-out losses lie from the reference's at most, as a share of it. None if one of them failed.
+
+    Without a reference, our runs are held to the first of them.
+    """
+    runs = [contenders[reference(contenders) or OURS], *(run for name, run in contenders.items() if is_ours(name))]
     if any(run["status"] != "ok" for run in runs):
         return None
-    eager, *ours = losses = [run["held_out_loss"] for run in runs]
-    return math.inf if None in losses else max(abs(loss - eager) for loss in ours) / max(abs(eager), 1e-6)
+    theirs, *ours = losses = [run["held_out_loss"] for run in runs]
+    return math.inf if None in losses else max(abs(loss - theirs) for loss in ours) / max(abs(theirs), 1e-6)
 
 
 def row(comparison: Comparison, contenders: dict[str, Row]) -> Row:
-    recipe, precision = comparison.recipe, comparison.precisions[OURS]
+    recipe, batches, precision = comparison.recipe, comparison.batches, comparison.precisions[OURS]
     details = {
         precision: precision,
         f"seed {recipe.seed}": recipe.seed,
         f"LoRA {recipe.lora}": recipe.lora,
         "varying lengths": recipe.vary_lengths,
+        "checkpointing": recipe.checkpointing and not recipe.padded,
+        "no checkpointing": recipe.padded and not recipe.checkpointing,
+        "SFTTrainer": recipe.trainer,
     }
+    size, job = f"{recipe.batch_size}x{recipe.length}", {}
+    if isinstance(batches, PaddedBatches):
+        size = f"{recipe.accumulation}x" * (recipe.accumulation > 1) + f"{recipe.batch_size} rows"
+        job["fine_tuning"] = {
+            "accumulation": recipe.accumulation,
+            "passes": recipe.passes,
+            "real_share": round(batches.real_share(), 4),
+        }
     return {
         "kind": "training",
-        "case": " ".join(
-            [f"{recipe.name} {recipe.batch_size}x{recipe.length}", *(f"{k}" for k, on in details.items() if on)]
-        ),
+        "case": " ".join([recipe.name, size, *(f"{k}" for k, on in details.items() if on)]),
         "model": recipe.name,
         "batch_size": recipe.batch_size,
         "length": recipe.length,
         "steps": recipe.steps,
+        **job,
         "precision": precision,
         "backend": backends.describe(comparison.device.type),
         "machine": machine.describe(comparison.device),

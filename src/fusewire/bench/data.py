@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.bench import text
-from fusewire.bench.errors import UsageError, first_line
+from fusewire.bench import chat_templates, examples, models, text
+from fusewire.bench.errors import UsageError
+from fusewire.bench.examples import IGNORED, PaddedBatches
+from fusewire.bench.files import chats
 from fusewire.bench.models import Recipe
 
 _IMAGE_CLASSES = 16
-_MASKED_SHARE, _MASK_TOKEN, _IGNORED = 0.15, 1, -100
+_MASKED_SHARE, _MASK_TOKEN = 0.15, 1
 # Varying lengths are padded to this, as data collators do for tensor cores.
 _LENGTH_MULTIPLE = 8
 
@@ -46,7 +48,7 @@ class TextBatches:
             return dict.fromkeys(("input_ids", "labels"), ids.to(device))
         hidden = torch.rand(ids.shape, generator=generator) < _MASKED_SHARE
         hidden[0, 0] = True  # A batch without labels would have no loss.
-        inputs, labels = ids.masked_fill(hidden, _MASK_TOKEN), ids.masked_fill(~hidden, _IGNORED)
+        inputs, labels = ids.masked_fill(hidden, _MASK_TOKEN), ids.masked_fill(~hidden, IGNORED)
         return {"input_ids": inputs.to(device), "labels": labels.to(device)}
 
 
@@ -67,36 +69,28 @@ class ImageBatches:
         return {"pixel_values": noise + 0.25 * patterns[labels], "labels": labels}
 
 
-Batches = TextBatches | ImageBatches
+Batches = TextBatches | ImageBatches | PaddedBatches
 
 
-def batches_for(recipe: Recipe, config: Any, path: Path | None) -> Batches:
+def batches_for(recipe: Recipe, config: Any, path: Path | None, chat_path: Path | None = None) -> Batches:
+    if chat_path is not None:
+        records = chats.read(chat_path)
+        return chat_templates.batches_of(records, models.load_tokenizer(recipe), recipe, chat_path)
     if recipe.images:
         if path is not None:
             raise UsageError(f"--text does not apply to {recipe.name}, which trains on images")
         return ImageBatches(recipe.batch_size, config.image_size)
     source = text.standard_library() if path is None else text.read(path)
+    # Several characters a token, and several times the tokens that training reads.
+    enough = 32 * recipe.batch_size * recipe.length * (recipe.steps + 1)
     if recipe.config is not None:
-        tokens = text.tokenize(source, config.vocab_size)
+        tokens = text.tokenize(source[:enough] if recipe.padded else source, config.vocab_size)
     else:
-        # Several characters a token, and several times the tokens that training reads.
-        tokens = _pretrained_tokens(
-            recipe.source, source[: 32 * recipe.batch_size * recipe.length * (recipe.steps + 1)]
-        )
+        tokens = models.load_tokenizer(recipe)(source[:enough], verbose=False)["input_ids"]
     if len(tokens) < 2 * recipe.length:
         raise UsageError(
             f"--text {path} has {len(tokens)} tokens, and sequences of {recipe.length} need {2 * recipe.length}"
         )
+    if recipe.padded:
+        return examples.cut_from(tokens, recipe)
     return TextBatches(tokens, recipe.batch_size, recipe.length, recipe.task == "masked", recipe.vary_lengths)
-
-
-def _pretrained_tokens(model: str, source: str) -> list[int]:
-    import transformers
-
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # The hub's client and transformers raise many types.
-        raise UsageError(f"the tokenizer of {model!r} does not load: {first_line(error)}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UsageError(f"model {model!r} has no tokenizer files")
-    return tokenizer(source, verbose=False)["input_ids"]

@@ -9,9 +9,10 @@ class UsageError(Exception):
     """Bad usage or input. The message names what was given and the cause."""
 
 
-def require(module: str, extra: str, purpose: str) -> None:
+def require(module: str, extra: str | None, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise UsageError(f"{purpose} needs {module}, which is not installed: pip install 'fusewire[{extra}]'")
+        package = f"'fusewire[{extra}]'" if extra else module
+        raise UsageError(f"{purpose} needs {module}, which is not installed: pip install {package}")
 
 
 def first_line(error: BaseException) -> str:

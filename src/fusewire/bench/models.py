@@ -1,13 +1,16 @@
 """The models that `compare` trains: presets with random weights, and pretrained language models."""
 
+import os.path
 import warnings
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusewire.bench.errors import UsageError, first_line
+from fusewire.bench.files import reading
 from fusewire.bench.specs.poly_norm import eager_poly_norm
 
 
@@ -33,10 +36,30 @@ class Recipe:
     # The rank of LoRA adapters on all the blocks' layers, or 0 to train the whole model.
     lora: int = 0
     vary_lengths: bool = False
+    checkpointing: bool = False
+    # A PEFT folder, whose adapters are trained on `source`.
+    adapter: str | None = None
+    # A fine-tuning job: its rows differ in length, up to `length`, and are padded. The fields below are for these.
+    padded: bool = False
+    median_length: int = 0
+    accumulation: int = 1
+    lora_dropout: float = 0.0
+    # How often the same `steps` updates are made. The last pass gives the steady time.
+    passes: int = 2
+    # Whether TRL's `SFTTrainer` takes the place of the plain loop.
+    trainer: bool = False
 
     @property
     def images(self) -> bool:
         return self.task == "images"
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora or self.adapter)
+
+    @property
+    def held_out_batches(self) -> int:
+        return (1 + self.steps // 50) * self.accumulation
 
 
 def _transformer(width: int, hidden: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -57,6 +80,13 @@ def _llama(width: int, hidden: int, layers: int, heads: int, vocabulary: int, ti
     )
 
 
+def _job(name: str, source: str, config: dict[str, Any], rows: int, median_length: int, **more: Any) -> Recipe:
+    settings: dict[str, Any] = {"length": 2048, "dtype": _BF16, "autocast": _BF16, "steps": 12} | more
+    return Recipe(
+        name, source, rows, config=config, checkpointing=True, padded=True, median_length=median_length, **settings
+    )
+
+
 _FAMILIES = {
     "causal": "AutoModelForCausalLM",
     "masked": "AutoModelForMaskedLM",
@@ -66,6 +96,14 @@ _BF16 = torch.bfloat16
 _LLAMA_TINY = _llama(256, 768, 4, 4, 4096, tied=True)
 _LLAMA_WIDE = _llama(1280, 3584, 3, 20, 8192, tied=True) | {"num_key_value_heads": 20}
 _LLAMA_1B = _llama(2048, 8192, 16, 32, 128256, tied=True)
+_LLAMA_8B = _llama(4096, 14336, 32, 32, 128256, tied=False) | {"rope_theta": 5e5, "rms_norm_eps": 1e-5}
+_QWEN3_600M = _llama(1024, 3072, 28, 16, 151936, tied=True) | {
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+}
+_ON_A_CPU: dict[str, Any] = {"length": 256, "dtype": torch.float32, "autocast": None, "learning_rate": 1e-3}
 _VIT_H = _transformer(1280, 5120, 32, 16, patch_size=14, image_size=224, num_labels=1000)
 _BERT_LARGE = _transformer(1024, 4096, 24, 16)
 PRESETS = {
@@ -83,6 +121,10 @@ PRESETS = {
         Recipe("llama-8b-8l", "llama", 4, 4096, _llama(4096, 14336, 8, 32, 128256, tied=False), _BF16),
         # Half of llama-1b's batch, since eager PolyNorm's intermediates would not fit in 80 GB.
         Recipe("polynorm-1b", "llama", 4, 2048, _LLAMA_1B, _BF16, poly_norm=True),
+        _job("notebook", "llama", _LLAMA_1B, 2, 200, accumulation=4, lora=16),
+        _job("chat-full", "qwen3", _QWEN3_600M, 8, 600),
+        _job("chat-lora", "llama", _LLAMA_8B, 8, 600, lora=16, lora_dropout=0.05),
+        _job("chat-tiny", "llama", _LLAMA_TINY, 4, 48, accumulation=2, lora=8, **_ON_A_CPU),
     )
 }
 
@@ -100,7 +142,7 @@ class EagerPolyNorm(nn.Module):
         return eager_poly_norm(x, self.weight, self.bias, eps=self.eps)
 
 
-def recipe_for(model: str | None, device: torch.device) -> Recipe:
+def recipe_for(model: str | None, device: torch.device, padded: bool = False) -> Recipe:
     """A preset by name, the default for this device, or fine-tuning settings for a hub name or a folder."""
     on_gpu = device.type == "cuda"
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -109,9 +151,45 @@ def recipe_for(model: str | None, device: torch.device) -> Recipe:
         return small if on_gpu else PRESETS["tiny"]
     if model in PRESETS:
         return PRESETS[model]
+    base = _base_of(Path(model))
+    recipe = Recipe(model, base or model, 2, 256, learning_rate=2e-5, steps=10, adapter=model if base else None)
     if on_gpu:
-        return Recipe(model, model, 4, 1024, autocast=_BF16 if has_bf16 else torch.float16, learning_rate=2e-5)
-    return Recipe(model, model, 2, 256, learning_rate=2e-5, steps=10)
+        recipe = replace(recipe, batch_size=4, length=1024, steps=50, autocast=_BF16 if has_bf16 else torch.float16)
+    return replace(recipe, padded=True, checkpointing=True) if padded else recipe
+
+
+def _base_of(folder: Path) -> str | None:
+    """The model that the adapters in a PEFT folder belong to. None for any other folder."""
+    path = folder / "adapter_config.json"
+    if not os.path.isfile(path):
+        return None
+    settings, _ = reading.parse_json(reading.read_text(path).lstrip(), 0, str(path))
+    base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+    if not base or not isinstance(base, str):
+        raise UsageError(f"{path} names no base model: set its base_model_name_or_path")
+    return base
+
+
+def quieten() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
+def load_tokenizer(recipe: Recipe) -> Any:
+    """A PEFT folder's own tokenizer comes before its base model's."""
+    import transformers
+
+    has_own = recipe.adapter and Path(recipe.adapter, "tokenizer_config.json").exists()
+    source = recipe.adapter if has_own else recipe.source
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # The hub's client and transformers raise many types.
+        raise UsageError(f"the tokenizer of {source!r} does not load: {first_line(error)}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(f"model {source!r} has no tokenizer files")
+    return tokenizer
 
 
 def load_config(recipe: Recipe) -> Any:
@@ -123,6 +201,9 @@ def load_config(recipe: Recipe) -> Any:
         try:
             config = transformers.AutoConfig.from_pretrained(recipe.source, trust_remote_code=False)
         except Exception as error:  # The hub's client and transformers raise many types.
+            if recipe.adapter:
+                what = f"the adapters in {recipe.adapter} belong to {recipe.source!r}"
+                raise UsageError(f"{what}, which does not load: {first_line(error)}") from None
             raise UsageError(
                 f"model {recipe.source!r} is not a preset ({', '.join(PRESETS)}),"
                 f" and does not load from the hub or a folder: {first_line(error)}"
@@ -148,23 +229,52 @@ def build(recipe: Recipe, device: torch.device) -> nn.Module:
             model = family.from_pretrained(recipe.source, config=config, dtype=recipe.dtype, trust_remote_code=False)
         except OSError as error:
             raise UsageError(f"the weights of {recipe.source!r} do not load: {first_line(error)}") from None
-        return model.to(device).train()
-    with device:
-        model = family.from_config(config, dtype=recipe.dtype)
-        if recipe.poly_norm:
-            for layer in model.model.layers:
-                layer.mlp.act_fn = EagerPolyNorm().to(recipe.dtype)
+        model.to(device)
+    else:
+        with device:
+            model = family.from_config(config, dtype=recipe.dtype)
+            if recipe.poly_norm:
+                for layer in model.model.layers:
+                    layer.mlp.act_fn = EagerPolyNorm().to(recipe.dtype)
+    if recipe.checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UsageError(f"{recipe.name} has no gradient checkpointing: pass --no-checkpointing")
+        # Later releases of transformers have renamed it.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     return model.train()
 
 
 def with_adapters(model: Any, recipe: Recipe) -> nn.Module:
-    """The adapters are in the model's own dtype, which is fastest for every contender."""
-    if not recipe.lora:
+    """A fine-tuning job has PEFT's default, float32 adapters. Others have the model's dtype, which is faster."""
+    if not recipe.has_adapters:
         return model
     import peft
 
     torch.manual_seed(recipe.seed)
-    config = peft.LoraConfig(r=recipe.lora, lora_alpha=2 * recipe.lora, target_modules="all-linear")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT finds GPT-2's weight layout by itself.
-        return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        if recipe.adapter:
+            if not any(Path(recipe.adapter).glob("adapter_model.*")):
+                raise UsageError(f"{recipe.adapter} has no adapter_model.safetensors")
+            return peft.PeftModel.from_pretrained(model, recipe.adapter, is_trainable=True).train()
+        config = peft.LoraConfig(
+            r=recipe.lora,
+            lora_alpha=2 * recipe.lora,
+            lora_dropout=recipe.lora_dropout,
+            target_modules="all-linear",
+            task_type="CAUSAL_LM" if recipe.padded else None,
+        )
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=recipe.padded)
+    if recipe.padded:
+        seed_adapters(model, recipe.seed)
+    return model
+
+
+@torch.no_grad()
+def seed_adapters(model: nn.Module, seed: int) -> None:
+    """Draw each `A` again as PEFT does, so that it is the same whichever library made the adapters."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in sorted(model.named_parameters()):
+        if "lora_A" in name:
+            bound = weight.shape[1] ** -0.5
+            weight.copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator))

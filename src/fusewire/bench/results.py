@@ -14,12 +14,13 @@ FORMAT = 1
 MOST_BYTES = 2**25
 
 OURS = "fusewire"
+RECOMPUTING = f"{OURS} recompute=auto"
 
 Row = dict[str, Any]
 
 
 def is_ours(contender: str) -> bool:
-    """Our contenders are "fusewire", and that with a precision, as in "fusewire int8"."""
+    """Our contenders are "fusewire", and that with options, as in "fusewire int8"."""
     return contender.partition(" ")[0] == OURS
 
 

@@ -1,6 +1,5 @@
 """Training text, and a tokenizer that needs no download."""
 
-import codecs
 import re
 import sysconfig
 import zlib
@@ -8,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from fusewire.bench.errors import UsageError
-from fusewire.bench.files import reading
+from fusewire.bench.files import chats, reading
 
 _MOST_BYTES = 8 * 2**20
 _NOT_LIBRARY = ("site-packages", "dist-packages", "test", "encodings", "pydoc_data")
@@ -30,14 +29,10 @@ def standard_library() -> str:
 def read(path: Path) -> str:
     """The first 8 MiB of a text file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark."""
     data = reading.read_bytes(path, _MOST_BYTES, "--text ")
-    encoding = reading.encoding_of(data)
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < _MOST_BYTES)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"--text {path} is not {encoding} text (at byte {error.start}): save it as UTF-8") from None
-    if "\0" in text:
-        raise UsageError(f"--text {path} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = reading.decode(data, f"--text {path}", is_whole=len(data) < _MOST_BYTES)
+    if chats.is_chat_json(text):
+        raise UsageError(f"--text {path} holds chat records, whose JSON it would train on: pass it as --data")
+    return text
 
 
 def tokenize(text: str, vocabulary_size: int) -> list[int]:

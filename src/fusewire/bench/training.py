@@ -1,6 +1,7 @@
 """One contender's training run."""
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -8,19 +9,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusewire.bench import kernel_kinds, models, training_peers, updates
+from fusewire.bench import course, kernel_kinds, models, sft, training_peers, unsloth_peer, updates
 from fusewire.bench.data import Batches
+from fusewire.bench.examples import PaddedBatches
 from fusewire.bench.models import Recipe
-from fusewire.bench.results import OURS, is_ours
+from fusewire.bench.results import OURS, RECOMPUTING, is_ours
 from fusewire.bench.timing import synchronize
 from fusewire.patching import explain, patch
 
 COMPILED = f"{OURS} compiled"
-_WARMUP_SHARE = 0.4
-# Left out of the timing. `torch.compile` compiles again on the second length that it meets.
-_UNSTEADY_STEPS = 2
+
+# The batches of one update, each with its share of the update's loss.
+Shares = list[tuple[dict[str, Tensor], float]]
 
 
 def train(
@@ -31,26 +33,15 @@ def train(
     precision: str | None,
     on_step: Callable[[float], None],
     profile: bool = False,
+    verbose: bool = False,
 ) -> dict[str, Any]:
     """Train with AdamW and clipping, and return the measurements."""
-    ours, model = is_ours(contender), models.build(recipe, device)
     if recipe.vary_lengths:  # cuDNN's attention would build a plan for each length, for every contender.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    if not ours:
-        training_peers.before_adapters(contender, model, recipe)
-    model = models.with_adapters(model, recipe)
-    synchronize(device)
-    start = time.perf_counter()
-    if ours:
-        patch(model, precision=precision)
-        if contender == COMPILED:
-            training_peers.compile_blocks(model, recipe)
-    else:
-        training_peers.after_adapters(contender, model, recipe)
-    setup_seconds = time.perf_counter() - start
-
+    model, setup_seconds = _set_up(contender, recipe, device, precision)
+    # A fine-tuning job is one script for every contender, so there ours is `patch` alone.
     optimizer, scaler, update = updates.build(
-        OURS if ours else "torch fused",
+        OURS if is_ours(contender) and not recipe.padded else "torch fused",
         [parameter for parameter in model.parameters() if parameter.requires_grad],
         scales=recipe.autocast is torch.float16,
         lr=recipe.learning_rate,
@@ -61,68 +52,109 @@ def train(
         with torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None):
             return model(**batch).loss
 
-    def run(batch: dict[str, Tensor]) -> Tensor:
-        loss = loss_of(batch)
-        scaler.scale(loss).backward()
+    def run(shares: Shares) -> list[Tensor]:
+        parts = []
+        for batch, share in shares:
+            loss = loss_of(batch) if share == 1 else loss_of(batch) * share
+            scaler.scale(loss).backward()
+            parts.append(loss.detach())
         update()
         optimizer.zero_grad()
         synchronize(device)
-        return loss.detach()
+        return parts
 
-    losses, seconds, tokens = [], [], []
-    for step in range(recipe.steps):
+    losses: list[float] = []
+
+    def record(loss: float) -> None:
+        losses.append(loss)
+        on_step(loss)
+
+    planned, seconds = course.updates(recipe), []
+    if recipe.trainer or contender == unsloth_peer.NAME:
+        assert isinstance(batches, PaddedBatches)
+        seconds, profile = sft.train(model, recipe, batches, device, record, optimizer), False
+    else:
+        for step, indices in enumerate(planned):
+            for group in optimizer.param_groups:
+                group["lr"] = recipe.learning_rate * course.rate_factor(step, len(planned))
+            shares = _shares(batches, indices, device)
+            synchronize(device)
+            start = time.perf_counter()
+            parts = run(shares)
+            seconds.append(time.perf_counter() - start)
+            record(sum(part.item() for part in parts))
+
+    memory, report = _peak_memory(device), explain(model)
+    if verbose and is_ours(contender):
+        print(report, file=sys.stderr)
+    # Before evaluation, which may drop what training has prepared. A rate of 0 keeps the weights as they are.
+    kernels = {}
+    if profile:
         for group in optimizer.param_groups:
-            group["lr"] = recipe.learning_rate * _schedule(step, recipe.steps)
-        batch = batches(step, device)
-        tokens.append(batch["input_ids"].numel() if "input_ids" in batch else recipe.batch_size * recipe.length)
-        synchronize(device)
-        start = time.perf_counter()
-        loss = run(batch)
-        seconds.append(time.perf_counter() - start)
-        losses.append(loss.item())
-        on_step(losses[-1])
-
-    peak_bytes = _peak_bytes(device)
-    report = explain(model)
+            group["lr"] = 0.0
+        kernels["kernel_ms"] = kernel_kinds.by_kind(functools.partial(run, shares))
     model.eval()
     with torch.no_grad(), _uncompiled(contender):
-        held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(1 + recipe.steps // 50))
-    steady = slice(min(_UNSTEADY_STEPS, recipe.steps - 1), None)
-    step_seconds = (statistics.fmean if recipe.vary_lengths else statistics.median)(seconds[steady])
-    found: dict[str, Any] = {
-        "step_ms": 1e3 * step_seconds,
-        "tokens_per_second": statistics.fmean(tokens[steady]) / step_seconds,
-        "peak_bytes": peak_bytes,
+        held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(recipe.held_out_batches))
+    return {
+        **course.speed(recipe, batches, seconds),
+        **memory,
         "first_step_seconds": setup_seconds + seconds[0],
         "losses": losses,
         "held_out_loss": held_out,
         "fused_modules": len(report.fused),
-        "layers_in_8_bits": sum(label == f"linear ({precision})" for label in report.fused.values()),
+        "layers_in_8_bits": sum(
+            str(precision) in label for label in report.fused.values() if label.startswith("linear (")
+        ),
+        **kernels,
     }
-    if profile:
-        model.train()
-        found["kernel_ms"] = kernel_kinds.by_kind(lambda: run(batch))
-    return found
+
+
+def _set_up(contender: str, recipe: Recipe, device: torch.device, precision: str | None) -> tuple[nn.Module, float]:
+    """The contender's model, and the seconds that patching it took."""
+    if contender == unsloth_peer.NAME:
+        return unsloth_peer.load(recipe), 0.0
+    model = models.build(recipe, device)
+    if not is_ours(contender):
+        training_peers.before_adapters(contender, model, recipe)
+    model = models.with_adapters(model, recipe)
+    synchronize(device)
+    start = time.perf_counter()
+    if is_ours(contender):
+        options: dict[str, Any] = {"recompute": "auto"} if contender.startswith(RECOMPUTING) else {}
+        patch(model, precision=precision, **options)
+        if contender == COMPILED:
+            training_peers.compile_blocks(model, recipe)
+    else:
+        training_peers.after_adapters(contender, model, recipe)
+    return model, time.perf_counter() - start
+
+
+def _shares(batches: Batches, indices: range, device: torch.device) -> Shares:
+    """Every labelled token of an update weighs the same, as in transformers' `Trainer`."""
+    weights = [1] * len(indices)
+    if isinstance(batches, PaddedBatches):
+        weights = [sum(row.targets for row in batches.rows(index)) for index in indices]
+    return [(batches(index, device), weight / sum(weights)) for index, weight in zip(indices, weights, strict=True)]
 
 
 def _uncompiled(contender: str) -> Any:
     """Evaluation would make a compiled model compile again, for nothing that is measured."""
-    is_compiled = "compile" in contender or "torchao" in contender
+    is_compiled = "compile" in contender or "torchao" in contender or contender == unsloth_peer.NAME
     return torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
 
 
-def _schedule(step: int, steps: int) -> float:
-    """Up and down again. Loss spikes and a noisy last step would part even two runs that differ by rounding."""
-    progress = (step + 0.5) / steps
-    return min(progress / _WARMUP_SHARE, (1 - progress) / (1 - _WARMUP_SHARE))
-
-
-def _peak_bytes(device: torch.device) -> int | None:
-    """The allocator's peak on an accelerator, and the process's peak resident memory on the CPU."""
+def _peak_memory(device: torch.device) -> dict[str, int | None]:
+    """The allocator's peaks on a GPU, and the process's peak resident memory on the CPU."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return {
+            "peak_bytes": torch.cuda.max_memory_allocated(device),
+            "reserved_bytes": torch.cuda.max_memory_reserved(device),
+        }
     if device.type != "cpu" or sys.platform == "win32":
-        return None
+        return {"peak_bytes": None}
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    }

@@ -8,9 +8,10 @@ from torch import nn
 
 from fusewire.bench.models import Recipe
 
-PEERS = ("eager", "compile", "compile-padded", "liger", "compile+liger", "torchao", "torchao+liger")
-PACKAGES = {"liger": "liger_kernel", "torchao": "torchao"}
+PEERS = ("eager", "compile", "compile-padded", "liger", "compile+liger", "torchao", "torchao+liger", "unsloth")
+PACKAGES = {"liger": "liger_kernel", "torchao": "torchao", "unsloth": "unsloth"}
 _VOCABULARY_MULTIPLE = 64
+_MOST_VARIANTS = 64
 
 
 class Unsupported(Exception):
@@ -21,12 +22,23 @@ def packages(peer: str) -> list[str]:
     return [PACKAGES[part] for part in peer.split("+") if part in PACKAGES]
 
 
-def before_adapters(peer: str, model: Any, recipe: Recipe) -> None:
-    if packages(peer) and model.device.type != "cuda":
-        raise Unsupported("it needs a GPU")
+def refusal(peer: str, recipe: Recipe, device: torch.device) -> str | None:
+    """Why this peer cannot run, as far as that is known without the model."""
+    if packages(peer) and device.type != "cuda":
+        return "it needs a GPU"
+    if peer == "unsloth" and not recipe.padded:
+        return "it is measured on the fine-tuning presets and with --data"
+    if peer == "unsloth" and recipe.adapter:
+        return "it is measured with adapters of its own: pass the base model and --lora"
     for package in packages(peer):
         if importlib.util.find_spec(package) is None:
-            raise Unsupported(f"{package} is not installed: pip install 'fusewire[peers]'")
+            # Unsloth pins the versions of torch and transformers, so no extra of ours brings it.
+            source = package if package == "unsloth" else "'fusewire[peers]'"
+            return f"{package} is not installed: pip install {source}"
+    return None
+
+
+def before_adapters(peer: str, model: Any, recipe: Recipe) -> None:
     is_odd = not recipe.images and model.config.vocab_size % _VOCABULARY_MULTIPLE
     if peer == "compile-padded" and not is_odd:
         raise Unsupported("this model has no vocabulary that needs padding")
@@ -71,11 +83,14 @@ def _torchao(model: nn.Module) -> None:
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
     # Tuning is never read back from disk, where a busy GPU may have left a poor choice.
-    return {"dynamic": None if recipe.vary_lengths else False, "options": {"autotune_local_cache": False}}
+    dynamic = True if recipe.padded else None if recipe.vary_lengths else False
+    return {"dynamic": dynamic, "options": {"autotune_local_cache": False}}
 
 
 def compile_blocks(model: nn.Module, recipe: Recipe) -> None:
     """They compile once for all."""
+    # Masks and alignments each ask for a variant, and past the limit Dynamo would fall back to eager in silence.
+    torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     for block in _blocks(model):
         block.compile(**_settings(recipe))
 
@@ -91,5 +106,5 @@ def _compile(model: Any, recipe: Recipe) -> None:
         model.cls.compile(**settings)
         nn.CrossEntropyLoss.forward = torch.compile(nn.CrossEntropyLoss.forward, **settings)  # type: ignore[method-assign,assignment]
     elif recipe.task == "causal":
-        base = model.get_base_model() if recipe.lora else model
+        base = model.get_base_model() if recipe.has_adapters else model
         base.loss_function = torch.compile(base.loss_function, **settings)

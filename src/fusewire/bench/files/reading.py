@@ -33,6 +33,18 @@ def read_bytes(path: Path, most: int, what: str = "") -> bytes:
         raise UsageError(f"{what}{path} cannot be read: {error.strerror}") from None
 
 
+def decode(data: bytes, what: str, is_whole: bool = True) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and no guess: every character matters. With Unix line ends."""
+    encoding = encoding_of(data)
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{what} is not {encoding} text (at byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"{what} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_text(path: Path, most_bytes: int = MOST_CASE_FILE_BYTES) -> str:
     """The text, with Unix line ends. What matters in these files is ASCII, so Windows' code page is safe to assume."""
     data = read_bytes(path, most_bytes + 1)
@@ -55,7 +67,7 @@ def key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     seen = set()
     for name, _ in pairs:
         if key(name) in seen:
@@ -74,7 +86,7 @@ def parse_json(text: str, start: int, where: str, first_line: int = 1) -> tuple[
         if depth <= 0:
             break
     try:
-        return json.JSONDecoder(object_pairs_hook=_unique).raw_decode(text, start)
+        return json.JSONDecoder(object_pairs_hook=unique_keys).raw_decode(text, start)
     except json.JSONDecodeError as error:
         raise UsageError(f"{where}, line {error.lineno + first_line - 1}: the JSON is broken: {error.msg}") from None
     except ValueError as error:

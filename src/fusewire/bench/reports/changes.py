@@ -19,7 +19,7 @@ SLOWER = "SLOWER"
 def _times(entry: Row) -> dict[str, tuple[float, float]]:
     """Microseconds and spread, by pass."""
     if entry["status"] == "ok" and "step_ms" in entry:
-        return {"step": (1e3 * entry["step_ms"], 0.0)}
+        return {"step": (1e3 * entry["step_ms"], entry.get("spread") or 0.0)}
     return {key: (entry[key]["us"], entry[key]["spread"]) for key in figures.PASSES if key in entry}
 
 

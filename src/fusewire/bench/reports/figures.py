@@ -71,7 +71,7 @@ def grouped(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
 
 def precision_of(row: Row, name: str) -> str | None:
     """Of one of our runs in a training row."""
-    suffix = name.partition(" ")[2]
+    suffix = name.rpartition(" ")[2]
     return suffix if suffix in RECIPES else None if suffix == "none" else row.get("precision")
 
 
@@ -83,6 +83,12 @@ def fastest_peer(row: Row, in_8_bits: bool) -> Row | None:
         if run["status"] == "ok" and not is_ours(name) and (in_8_bits or name.partition("+")[0] not in QUANTIZED_PEERS)
     ]
     return min(runs, key=lambda run: run["step_ms"], default=None)
+
+
+def is_within_spread(run: Row, other: Row) -> bool:
+    """Whether two training runs' times differ by less than the larger of their spreads."""
+    faster, slower = sorted((run["step_ms"], other["step_ms"]))
+    return slower / faster - 1 < max(run.get("spread") or 0, other.get("spread") or 0)
 
 
 def finished(row: Row) -> dict[str, Row]:

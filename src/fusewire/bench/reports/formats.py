@@ -44,6 +44,7 @@ def results_csv(rows: Sequence[Row]) -> str:
     """A line per case and contender, with plain numbers."""
     timings = [(key, field) for key in figures.PASSES for field in ("us", "spread")]
     plain = ["error", "peak_bytes", "step_ms", "tokens_per_second", "held_out_loss"]
+    plain += ["spread", "reserved_bytes", "first_pass_ms", "new_batches_ms"]
     header = ["case", "device", "contender", "status", *map("_".join, timings), "speed_up", *plain]
     lines = (
         [

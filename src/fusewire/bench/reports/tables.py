@@ -124,6 +124,20 @@ def _operator_tables(operator: str, device: str, rows: Sequence[Row]) -> Iterato
         yield _table(f"{operator}, back to back and in memory", varied, columns, [])
 
 
+def over_steady(run: Row, field: str) -> str:
+    """A time of a training run, and its ratio to the steady one."""
+    return f"{figure(run[field])} ({run[field] / run['step_ms']:.2f}×)" if run.get(field) else ""
+
+
+def _ties(row: Row) -> Iterator[str]:
+    for name, run in figures.finished(row).items():
+        fastest = figures.fastest_peer(row, figures.precision_of(row, name) is not None)
+        for peer in dict.fromkeys(["eager", fastest["name"]] if fastest else []):
+            other = row["contenders"].get(peer, {})
+            if other.get("status") == "ok" and figures.is_within_spread(run, other):
+                yield f"Warning: the difference between {name} and {peer} lies within the spread of the step times."
+
+
 def _training_tables(row: Row) -> Iterator[Table]:
     runs = [{"name": name, **entry} for name, entry in row["contenders"].items()]
     finished = [run for run in runs if run["status"] == "ok"]
@@ -137,12 +151,19 @@ def _training_tables(row: Row) -> Iterator[Table]:
     def loss(value: float | None) -> str:
         return "not finite" if value is None else f"{value:.4f}"
 
+    def gibibytes(field: str) -> Column:
+        return lambda run: f"{run[field] / 2**30:.2f}" if run.get(field) else ""
+
     measures: dict[str, Column] = {
         "step, ms": lambda run: figure(run["step_ms"]),
+        "spread": lambda run: "" if run.get("spread") is None else f"{run['spread']:.1%}",
         "speed": lambda run: _ratio(eager and eager / run["step_ms"]),
         "over the fastest peer": over_peers,
-        "peak GiB": lambda run: f"{run['peak_bytes'] / 2**30:.2f}" if run.get("peak_bytes") else "",
+        "peak GiB": gibibytes("peak_bytes"),
+        "reserved": gibibytes("reserved_bytes"),
         "first step, s": lambda run: f"{run['first_step_seconds']:.2f}",
+        "first pass, ms": lambda run: over_steady(run, "first_pass_ms"),
+        "new batches, ms": lambda run: over_steady(run, "new_batches_ms"),
         "first loss": lambda run: loss(run["losses"][0]),
         "final loss": lambda run: loss(run.get("held_out_loss")),
     }
@@ -153,6 +174,13 @@ def _training_tables(row: Row) -> Iterator[Table]:
     for name, measure in measures.items():
         columns[name] = lambda run, measure=measure: measure(run) if run in finished else ""  # type: ignore[misc]
     notes = [f"fusewire used {row['backend']}. The final loss is on held-out data.", *_problems([row])]
+    if job := row.get("fine_tuning"):
+        notes += [
+            f"{job['real_share']:.0%} of the batches' tokens are real, and only they are counted."
+            " A step is the mean update of the last pass over the same batches.",
+            "The first pass includes all compiling. New batches: that pass without its first update.",
+        ]
+    notes += _ties(row)
     if any(run["name"].startswith("torchao") for run in finished):
         notes.append("torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only.")
     yield _table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", runs, columns, notes)

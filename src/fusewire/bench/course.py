@@ -1,0 +1,60 @@
+"""The updates that a run makes, and the figures that follow from their times."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from fusewire.bench.data import Batches, TextBatches
+from fusewire.bench.examples import PaddedBatches
+from fusewire.bench.models import Recipe
+
+_WARMUP_SHARE = 0.4
+# Left out of the timing of full batches. `torch.compile` compiles again on the second length that it meets.
+_UNSTEADY_STEPS = 2
+# Padded batches differ in size, so their spread is taken from one update that is made this many times in a row.
+_REPEATS = 5
+
+
+def updates(recipe: Recipe) -> list[range]:
+    """For each update, the numbers of the batches whose gradients it accumulates."""
+    one_pass = [range(step * recipe.accumulation, (step + 1) * recipe.accumulation) for step in range(recipe.steps)]
+    return one_pass * recipe.passes + one_pass[-1:] * (_REPEATS - 1) if recipe.padded else one_pass
+
+
+def rate_factor(update: int, count: int) -> float:
+    """Up and down again. Loss spikes and a noisy last step would part even two runs that differ by rounding."""
+    progress = (update + 0.5) / count
+    return max(min(progress / _WARMUP_SHARE, (1 - progress) / (1 - _WARMUP_SHARE)), 0.0)
+
+
+def speed(recipe: Recipe, batches: Batches, seconds: Sequence[float]) -> dict[str, Any]:
+    """`seconds` has the time of each of the recipe's updates."""
+    tokens = [sum(_real_tokens(recipe, batches, index) for index in update) for update in updates(recipe)]
+    found: dict[str, Any] = {}
+    if recipe.padded:
+        steady = slice((recipe.passes - 1) * recipe.steps, recipe.passes * recipe.steps)
+        step, alike = statistics.fmean(seconds[steady]), seconds[-_REPEATS:]
+        first_pass = seconds[: recipe.steps]
+        found["first_pass_ms"] = 1e3 * statistics.fmean(first_pass)
+        found["new_batches_ms"] = 1e3 * statistics.fmean(first_pass[1:]) if first_pass[1:] else None
+        found["update_ms"] = [round(1e3 * time, 2) for time in seconds]
+    else:
+        steady = slice(min(_UNSTEADY_STEPS, recipe.steps - 1), None)
+        step = (statistics.fmean if recipe.vary_lengths else statistics.median)(seconds[steady])
+        alike = [time / count for time, count in zip(seconds[steady], tokens[steady], strict=True)]
+    rate = statistics.fmean(tokens[steady]) / step
+    return {"step_ms": 1e3 * step, "spread": _spread(alike), "tokens_per_second": rate, **found}
+
+
+def _real_tokens(recipe: Recipe, batches: Batches, index: int) -> int:
+    if isinstance(batches, PaddedBatches):
+        return sum(len(row.input_ids) for row in batches.rows(index))
+    return recipe.batch_size * (batches.length_at(index) if isinstance(batches, TextBatches) else recipe.length)
+
+
+def _spread(samples: Sequence[float]) -> float | None:
+    """The interquartile range over the median."""
+    if len(samples) < 2:
+        return None
+    low, median, high = statistics.quantiles(samples, n=4)
+    return round((high - low) / median, 4)
