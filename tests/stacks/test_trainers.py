@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState
 from lightning.pytorch.plugins import MixedPrecision
 
 import fusewire as fw
@@ -17,14 +17,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SETTINGS = {"lr": 0.01, "eps": 1e-3}
 TOLERANCES = {"no": 1e-5, "bf16": 2e-3, "fp16": 5e-4}
 every_precision = pytest.mark.parametrize("precision", ["no", "bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerate(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # Trainer may leave its choice there.
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def parts(patched):

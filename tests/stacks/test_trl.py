@@ -1,0 +1,109 @@
+"""TRL's trainers log the unpatched run's losses and metrics, and reach its weights."""
+
+import pytest
+import transformers
+
+from tests.stacks.trainer_runs import ARGUMENTS, assert_trains_alike, saved_model, texts
+
+pytestmark = [pytest.mark.usefixtures("fresh_accelerate", "fastest"), pytest.mark.filterwarnings("ignore::UserWarning")]
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def trainers(tmp_path):
+    """Gives the `make_trainer` of one of TRL's methods. Importing TRL takes seconds, so collection does not."""
+    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+    folder = saved_model("llama", tmp_path / "model")
+
+    def of(method, columns, lora=None, extras=(), **settings):
+        def make_trainer(patch):
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+            # PEFT starts B at zero, which would leave the adapters almost without effect.
+            adapters = lora and peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+            if lora == "before the patch":
+                model, adapters = peft.get_peft_model(model, adapters), None
+            rows = datasets.Dataset.from_dict(columns)
+            return getattr(trl, f"{method}Trainer")(
+                patch(model),
+                args=getattr(trl, f"{method}Config")(tmp_path, **ARGUMENTS | settings),
+                train_dataset=rows,
+                eval_dataset=rows.select(range(4)),
+                peft_config=adapters,
+                **dict(extras),
+            )
+
+        return make_trainer
+
+    return of
+
+
+PROMPTS = {"prompt": texts(0, end=" ")}
+COMPLETIONS = PROMPTS | {"completion": texts(1)}
+PREFERENCES = PROMPTS | {"chosen": texts(1), "rejected": texts(2)}
+# A trainer's own adapters come after the patch. For the user's, DPO and GRPO add a frozen copy as the reference.
+TRAINERS_LORA, USERS_LORA = "by the trainer", "before the patch"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2},
+        {"lora": TRAINERS_LORA},
+        pytest.param({"lora": USERS_LORA}, marks=slow),
+        pytest.param({"gradient_checkpointing": False, "loss_type": "dft", "learning_rate": 5.0}, marks=slow),
+        pytest.param({"neftune_noise_alpha": 5.0}, marks=slow),
+        # The loss is then computed from logits, which TRL asks for without labels.
+        pytest.param({"label_smoothing_factor": 0.1}, marks=slow),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_sft_on_padded_rows(settings, trainers):
+    run = assert_trains_alike(trainers("SFT", COMPLETIONS, **settings))
+    assert run.was_padded("attention_mask")
+    assert {"entropy", "mean_token_accuracy", "grad_norm"} <= run.logs[0].keys()
+
+
+@pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA])
+def test_sft_in_its_default_mixed_precision(lora, trainers):
+    """accelerate then wraps TRL's `forward`, which wraps ours."""
+    mixed, exact = (trainers("SFT", COMPLETIONS, lora, bf16=bf16) for bf16 in (True, False))
+    run = assert_trains_alike(mixed, in_float32=exact)
+    assert run.was_padded("attention_mask")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"packing": True, "max_length": 32},
+        pytest.param({"padding_free": True, "max_length": None}, marks=slow),
+        pytest.param({"padding_free": True, "max_length": None, "lora": TRAINERS_LORA}, marks=slow),
+    ],
+    ids=str,
+)
+def test_sft_on_packed_rows(settings, trainers):
+    run = assert_trains_alike(trainers("SFT", COMPLETIONS, **settings))
+    for batch in run.batches:
+        assert "attention_mask" not in batch
+        assert (batch["position_ids"] == 0).sum(1).max() > 2
+
+
+@pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA, pytest.param(USERS_LORA, marks=slow)])
+def test_dpo(lora, trainers):
+    run = assert_trains_alike(trainers("DPO", PREFERENCES, lora))
+    assert run.was_padded("attention_mask")
+    assert run.logs[-2]["rewards/margins"] != 0
+
+
+def mean_token(completion_ids, **_):
+    return [sum(completion) / len(completion) for completion in completion_ids]
+
+
+@pytest.mark.parametrize("lora", [None, pytest.param(TRAINERS_LORA, marks=slow), pytest.param(USERS_LORA, marks=slow)])
+def test_grpo(lora, trainers):
+    """Prompts are padded on the left, and completions on the right, where a bias for the last token ends some early."""
+    sampling = {"num_generations": 2, "max_completion_length": 6, "temperature": 0.8}
+    sampling["generation_kwargs"] = {"sequence_bias": [[[1], 3.0]]}
+    run = assert_trains_alike(trainers("GRPO", PROMPTS, lora, {"reward_funcs": mean_token}, beta=0.1, **sampling))
+    assert run.was_padded("prompt_mask", "completion_mask")
+    assert run.logs[-2]["kl"] > 0
