@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusewire.bench import runners
+from fusewire.bench import runners, sft
 from fusewire.bench.data import TextBatches
 from tests.support import models
 
@@ -28,16 +28,66 @@ def test_trains_both_to_the_same_loss(fusewire):
     assert ours["fused_modules"] >= 13
 
 
-@pytest.mark.parametrize(("loss", "status"), [(2.01, 0), (2.03, 1), (None, 1)])
-def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
-    def run(contender, on_step):
-        figures = dict.fromkeys(["step_ms", "tokens_per_second", "peak_bytes", "first_step_seconds"], 1.0)
-        return {"status": "ok", "losses": [3.0], "held_out_loss": 2.0 if contender == "eager" else loss, **figures}
+@pytest.fixture
+def our_run_ends_with(monkeypatch):
+    """Nothing is trained: every peer takes 100 ms with a spread of 5%, and ends with a loss of 2."""
 
-    monkeypatch.setattr(runners, "runners", lambda *_: contextlib.nullcontext(run))
-    done = fusewire("compare", *QUICK, *SHORT_TEXT)
+    def pretend(**ours):
+        def run(contender, on_step):
+            figures = dict.fromkeys(["step_ms", "tokens_per_second", "peak_bytes", "first_step_seconds"], 100.0)
+            found = {"status": "ok", "losses": [3.0], "held_out_loss": 2.0, "spread": 0.05, **figures}
+            return found | ours if contender == "fusewire" else found
+
+        monkeypatch.setattr(runners, "runners", lambda *_: contextlib.nullcontext(run))
+
+    return pretend
+
+
+@pytest.mark.parametrize("peers", [(), ("--no-eager", "--against", "unsloth")], ids=["eager", "another peer"])
+@pytest.mark.parametrize(("loss", "status"), [(2.01, 0), (2.03, 1), (None, 1)])
+def test_fails_if_the_losses_part(fusewire, our_run_ends_with, peers, loss, status):
+    our_run_ends_with(held_out_loss=loss)
+    done = fusewire("compare", *QUICK, *SHORT_TEXT, *peers)
     assert done.status == status
     assert ("The losses part" in done.err) == bool(status)
+
+
+@pytest.mark.parametrize(("time", "spread", "warns"), [(97, 0.01, True), (90, 0.01, False), (110, 0.2, True)])
+def test_warns_of_a_difference_within_either_spread(fusewire, our_run_ends_with, time, spread, warns):
+    our_run_ends_with(step_ms=time, spread=spread)
+    done = fusewire("compare", *QUICK, *SHORT_TEXT)
+    assert f"{spread:.1%}" in done.out
+    assert ("between fusewire and eager lies within the spread" in done.out) == warns
+
+
+def test_a_fine_tuning_job_without_any_peer_is_saved_and_reported(fusewire, our_run_ends_with):
+    our_run_ends_with(first_pass_ms=250.0, new_batches_ms=120.0, reserved_bytes=3 * 2**30)
+    done = fusewire("compare", "chat-tiny", *SHORT_TEXT, "--no-eager", "--no-checkpointing", "--out", "run.jsonl")
+    assert done.status == 0, done.err
+    assert "the losses were not checked" in done.out
+    report = fusewire("report", "run.jsonl").out
+    for part in ("chat-tiny 2x4 rows LoRA 8 no checkpointing", "250 (2.50×)", "120 (1.20×)", "3.00", "tokens are real"):
+        assert part in report
+
+
+@pytest.mark.slow
+def test_trains_a_peft_folder_on_prompts_and_completions(fusewire):
+    peft = pytest.importorskip("peft")
+    base = models.language_model("llama")
+    base.resize_token_embeddings(300, mean_resizing=False)
+    base.save_pretrained("base")
+    sft.stand_in_tokenizer().save_pretrained("base")
+    base.name_or_path = "base"
+    peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).save_pretrained("adapters")
+    Path("sums.csv").write_text("prompt,completion\n" + "".join(f"{n**3}+1=,{n**3 + 1}\n" for n in range(40)))
+    done = fusewire("compare", "adapters", "--data", "sums.csv", *QUICK, "--against", "unsloth", "--out", "run.jsonl")
+    assert done.status == 0, done.err
+    row = json.loads(Path("run.jsonl").read_text())
+    eager, unsloth, ours = row["contenders"].values()
+    assert row["fine_tuning"]["real_share"] < 1
+    assert ours["losses"] == pytest.approx(eager["losses"], rel=1e-4)
+    assert ours["losses"][4] < ours["losses"][0], "the second pass meets the first batch again"
+    assert unsloth["status"] == "unsupported"
 
 
 @pytest.mark.parametrize(
@@ -57,6 +107,14 @@ def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
         (["--against", "apex"], "--against takes eager, compile,"),
         (["--profile", "--device", "cpu"], "--profile needs a GPU"),
         (["vit-h", "--vary-lengths"], "trains on images"),
+        (["--data", "short"], "--data needs a model with a tokenizer"),
+        (["weights-only", "--data", "short"], "short has neither JSON records nor a header"),
+        (["--data", "short", "--text", "short"], "pass one of them"),
+        (["adapters"], "the adapters in adapters belong to './gone', which does not load"),
+        (["adapters", "--lora", 4], "holds adapters already"),
+        (["tiny", "--trainer"], "--trainer needs a fine-tuning preset (notebook,"),
+        (["chat-tiny", "--vary-lengths"], "whose lengths vary already"),
+        (["--recompute", "always"], "--recompute takes auto"),
         (["--device", "gpu"], "--device gpu cannot be used"),
         (["--device", "meta"], "--device meta cannot be used"),
         (["--out", "short"], "exists already"),
@@ -67,6 +125,8 @@ def test_fails_if_the_losses_part(fusewire, monkeypatch, loss, status):
 def test_bad_input_gets_one_message(fusewire, arguments, message):
     Path("binary").write_bytes(b"\x89PNG\xff")
     Path("short").write_text("two words")
+    Path("adapters").mkdir()
+    Path("adapters/adapter_config.json").write_text('{"base_model_name_or_path": "./gone"}')
     models.language_model("gpt2").config.save_pretrained("weights-only")
     done = fusewire("compare", *arguments)
     assert done.status == 2

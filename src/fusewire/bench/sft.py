@@ -23,7 +23,7 @@ def stand_in_tokenizer() -> Any:
     special.insert(PAD_TOKEN, "<pad>")
     pieces = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", bos_token="<bos>"
@@ -70,6 +70,8 @@ def train(
     datasets.disable_progress_bars()
     rows = [row._asdict() for update in planned for index in update for row in batches.rows(index)]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: course.rate_factor(update, len(planned)))
+    is_renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    checkpointing = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(
             output_dir=folder,
@@ -78,7 +80,6 @@ def train(
             max_steps=len(planned),
             max_length=recipe.length,
             max_grad_norm=updates.MAX_GRAD_NORM,
-            gradient_checkpointing=recipe.checkpointing,
             bf16=recipe.autocast is torch.bfloat16,
             fp16=recipe.autocast is torch.float16,
             use_cpu=device.type == "cpu",
@@ -91,6 +92,7 @@ def train(
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **{checkpointing: recipe.checkpointing},
         )
         trainer = trl.SFTTrainer(
             model=model,

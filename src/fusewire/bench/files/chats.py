@@ -27,6 +27,8 @@ _ROLES = {"human": "user", "gpt": "assistant"} | {
 _NEEDED = "messages, or prompt and completion"
 _JSON_START = re.compile(r'^[ \t]*(\[\s*)?(?=\{\s*["\'])', re.MULTILINE)
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,]|(?:#|//|```).*)*")
+# A cell of an empty row, or of Markdown's rule or fence.
+_NO_DATA = re.compile(r"\s*(?:(?::?-{3,}:?|```)\s*)?")
 _DECODER = json.JSONDecoder(object_pairs_hook=reading.unique_keys)
 
 Message = dict[str, Any]
@@ -119,7 +121,7 @@ def _delimited_records(text: str, delimiter: str, first_line: int, where: str) -
             _fields(zip(header, header, strict=True), _FIELDS)
         line += reader.line_num
         for cells in reader:
-            if cells != header and not all(re.fullmatch(r"\s*(:?-{3,}:?\s*)?", cell) for cell in cells):
+            if cells != header and not all(map(_NO_DATA.fullmatch, cells)):
                 if any(map(str.strip, cells[len(header) :])):
                     counts = f"it has {len(cells)} cells, and the header {len(header)}"
                     raise UsageError(f"{where}, line {line}: {counts}: put quotes around texts that hold {delimiter!r}")
@@ -196,7 +198,7 @@ def _messages(value: Any, name: str) -> list[Message]:
 
 def _message(item: Any) -> Message:
     fields = _fields(item.items(), _MESSAGE_FIELDS) if isinstance(item, dict) else {}
-    if "role" not in fields:
+    if "role" not in fields or len(fields) < 2:
         raise UsageError(f"it must be an object with role and content, got {_shown(item)}")
     role = _ROLES.get(str(fields["role"]).strip().lower())
     if role is None:

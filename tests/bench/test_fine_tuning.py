@@ -1,0 +1,133 @@
+import dataclasses
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusewire.bench import chat_templates, compare, course, examples, models, sft, training
+from fusewire.bench.errors import UsageError
+from fusewire.bench.examples import IGNORED, Example, PaddedBatches
+from fusewire.bench.files.chats import Chat
+
+CPU = torch.device("cpu")
+NARROW = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300, "head_dim": 8}
+TINY = dataclasses.replace(
+    models.PRESETS["chat-tiny"], config=models.PRESETS["chat-tiny"].config | NARROW, steps=2, batch_size=2, length=48
+)
+TEMPLATE = (
+    "{% for m in messages %}<bos>{{ m.role }}:{{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}<bos>assistant:{% endif %}"
+)
+# As Qwen3's: only the last turn gets a block for reasoning.
+REWRITING = TEMPLATE.replace("{{ m.content }}", "{% if loop.last and m.role != 'user' %}[]{% endif %}{{ m.content }}")
+DIALOGUE = [
+    {"role": role, "content": content}
+    for role, content in zip(["user", "assistant"] * 2, ["one", "two", "three", "four"], strict=True)
+]
+
+
+def batches_for(recipe):
+    return examples.cut_from([3 + index % 250 for index in range(5000)], recipe)
+
+
+def train(recipe, contender="eager"):
+    return training.train(contender, recipe, batches_for(recipe), CPU, None, lambda loss: None)
+
+
+@pytest.mark.parametrize(("name", "median", "share"), [("notebook", 200, 0.72), ("chat-full", 600, 0.47)])
+def test_rows_are_log_normal_and_padded_on_the_right_with_unlabelled_prompts(name, median, share):
+    batches = batches_for(dataclasses.replace(models.PRESETS[name], steps=200))
+    lengths = [len(row.input_ids) for row in batches.training]
+    assert statistics.median(lengths) == pytest.approx(median, rel=0.05)
+    assert 16 <= min(lengths) < max(lengths) <= 2048
+    assert batches.real_share() == pytest.approx(share, abs=0.02)
+    batch = batches(0, CPU)
+    for ids, mask, labels, length in zip(*batch.values(), lengths, strict=False):
+        place = torch.arange(len(ids))
+        assert torch.equal(mask.bool(), place < length)
+        assert torch.equal(labels, ids.masked_fill((place < int(0.4 * length)) | (place >= length), IGNORED))
+
+
+def test_the_last_pass_is_the_steady_one_and_only_real_tokens_count():
+    recipe = dataclasses.replace(TINY, steps=3, accumulation=1)
+    batches = PaddedBatches([Example([1] * length, [1] * length) for length in (10, 2, 30, 6, 8, 4)], [], 2)
+    assert [update.start for update in course.updates(recipe)] == [0, 1, 2, 0, 1, 2, 2, 2, 2, 2]
+    found = course.speed(recipe, batches, [9, 4, 2, 1, 4, 1, 1, 1, 1.2, 1.2])
+    assert (found["first_pass_ms"], found["new_batches_ms"], found["step_ms"]) == (5000, 3000, 2000)
+    assert found["tokens_per_second"] == 10
+    assert found["spread"] == 0.2
+
+
+def test_accumulating_trains_as_one_larger_batch():
+    whole = train(dataclasses.replace(TINY, batch_size=4, accumulation=1))
+    assert train(TINY)["losses"] == pytest.approx(whole["losses"], rel=1e-5)
+
+
+def test_a_job_has_checkpointing_and_float32_adapters_with_dropout_on_a_bfloat16_base():
+    recipe = dataclasses.replace(models.PRESETS["chat-lora"], config=TINY.config)
+    model = models.with_adapters(models.build(recipe, CPU), recipe)
+    assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
+    assert [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)] == [0.05] * 7
+    assert model.get_base_model().model.layers[0].gradient_checkpointing
+
+
+def test_recompute_adds_runs_of_ours_and_reaches_only_those(monkeypatch):
+    ours = compare.prepare("chat-tiny", CPU, Path(__file__), "none,int8", recompute=True).precisions
+    assert ours == {"fusewire": None, "fusewire recompute=auto": None, "fusewire recompute=auto int8": "int8"}
+    asked = []
+    monkeypatch.setattr(training, "patch", lambda model, **options: asked.append(options.get("recompute")))
+    for name in ours:
+        train(dataclasses.replace(TINY, steps=1, accumulation=1, lora=0), name)
+    assert asked == [None, "auto", "auto"]
+
+
+@pytest.mark.slow
+def test_the_trainer_makes_the_same_updates_as_the_plain_loop():
+    pytest.importorskip("trl")
+    plain, through = train(TINY), train(dataclasses.replace(TINY, trainer=True))
+    assert through["losses"] == pytest.approx(plain["losses"], rel=1e-4)
+    assert through["held_out_loss"] == pytest.approx(plain["held_out_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("template", "chat", "labelled"),
+    [
+        (TEMPLATE, Chat(1, DIALOGUE), "two<eos>four<eos>"),
+        (TEMPLATE, Chat(1, DIALOGUE, prompt_turns=3), "four<eos>"),
+        (REWRITING, Chat(1, DIALOGUE), "two<eos>[]four<eos>"),
+        (None, Chat(1, DIALOGUE[:2], 1, is_plain=True), "two<eos>"),
+    ],
+    ids=["every answer", "only the completion", "rewritten turns", "no template"],
+)
+def test_only_answers_are_labelled(template, chat, labelled):
+    tokenizer = sft.stand_in_tokenizer()
+    tokenizer.chat_template = template
+    ids, labels = chat_templates.tokenize(chat, tokenizer)
+    assert tokenizer.decode([label for label in labels if label != IGNORED]) == labelled
+    assert all(label in (IGNORED, token) for token, label in zip(ids, labels, strict=True))
+    assert tokenizer.decode(ids).startswith("<bos>user:one<eos>" if template else "onetwo")
+
+
+def test_held_out_records_are_never_trained_on():
+    records = [Chat(n, [DIALOGUE[0], {"role": "assistant", "content": str(n)}], 1, True) for n in range(20)]
+    recipe = dataclasses.replace(TINY, steps=20)
+    batches = chat_templates.batches_of(records, sft.stand_in_tokenizer(), recipe, Path("data"))
+    trained, held_out = ({tuple(row.input_ids) for row in rows} for rows in (batches.training, batches.held_out))
+    assert (len(trained), len(held_out), len(trained | held_out)) == (18, 2, 20)
+
+
+@pytest.mark.parametrize(
+    ("template", "length", "message"),
+    [
+        (None, 48, "line 5: chat-tiny has no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", 48, "line 5: .* refuses it: roles must alternate"),
+        (TEMPLATE, 8, "no answer starts within 8 tokens"),
+    ],
+    ids=["none", "raises", "too short"],
+)
+def test_what_the_template_cannot_serve_is_named(template, length, message):
+    tokenizer, recipe = sft.stand_in_tokenizer(), dataclasses.replace(TINY, length=length)
+    tokenizer.chat_template = template
+    with pytest.raises(UsageError, match=message):
+        chat_templates.batches_of([Chat(5, DIALOGUE)] * 2, tokenizer, recipe, Path("data"))
