@@ -1,7 +1,7 @@
 """A linear layer and its cross-entropy loss as one operator, which never holds all the logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 _DEFAULT_IGNORE_INDEX = -100
 
 
+@overload
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -30,12 +31,46 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
-) -> Tensor:
+    temperature: float = 1.0,
+    return_stats: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    return_stats: Literal[True],
+) -> tuple[Tensor, Tensor, Tensor]: ...
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    return_stats: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
     """`F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target)`, a chunk of rows at a time.
 
     `target` has `input`'s leading dimensions. `weight` is per class, and `ignore_index=None` means -100.
-    `softcap` turns the logits into `softcap * tanh(logits / softcap)`. Class probabilities as the target,
-    and a `linear_weight` of more dimensions, are computed from whole logits.
+    `softcap` turns the logits into `softcap * tanh(logits / softcap)`, and `temperature` then divides them.
+    Class probabilities as the target, and a `linear_weight` of more dimensions, are computed from whole logits.
+
+    `return_stats` gives `(loss, entropy, correct)`. The last two have `target`'s shape and no gradient: the softmax's
+    entropy, and whether the first largest logit is the target's. They are 0 and False at ignored rows.
     """
     x = cast_input(input)
     checks.companion("linear_weight", linear_weight, x, None)
@@ -56,16 +91,25 @@ def linear_cross_entropy(
     smoothing = checks.number("label_smoothing", label_smoothing, 0.0, 1.0)
     if softcap is not None and not (softcap := checks.number("softcap", softcap)) > 0:
         raise ValueError(f"softcap must be above 0, got {softcap}")
+    if not (temperature := checks.number("temperature", temperature)) > 0:
+        raise ValueError(f"temperature must be above 0, got {temperature}")
+    if not isinstance(return_stats, bool):
+        raise TypeError(f"return_stats must be True or False, got {type(return_stats).__name__}")
     _check_target(target, x, classes, extra, ignore_index)
+    if return_stats and target.is_floating_point():
+        raise ValueError("return_stats must be False when target holds probabilities, got True")
 
-    tensors, options = (x, linear_weight, linear_bias, target, weight), (ignored, smoothing, softcap)
+    tensors = (x, linear_weight, linear_bias, target, weight)
+    options = (ignored, smoothing, softcap, temperature, return_stats)
     if extra or target.is_floating_point():
-        return reference.loss(*tensors, *options, reduction)
+        results = reference.loss(*tensors, *options, reduction)
+        return results if return_stats else results[0]
     target = target.long()
     summed = reduction != "none"
     needs = [summed and needs_gradients(tensor) for tensor in tensors[:3]]
-    loss = LINEAR_LOSS((x, linear_weight, linear_bias, target, weight), (*options, summed, needs))[0]
-    return _mean(loss, target, weight, ignored) if reduction == "mean" else loss
+    results = LINEAR_LOSS((x, linear_weight, linear_bias, target, weight), (*options, summed, needs))
+    loss = _mean(results[0], target, weight, ignored) if reduction == "mean" else results[0]
+    return (loss, results[1], results[2]) if return_stats else loss
 
 
 def _check_target(target: Tensor, x: Tensor, classes: int, extra: tuple[int, ...], ignore_index: int | None) -> None:
@@ -94,24 +138,24 @@ def _mean(total: Tensor, target: Tensor, weight: Tensor | None, ignored: int) ->
     return (total / count.masked_fill(empty, 1)).masked_fill(empty, torch.nan)
 
 
-_OPTIONS = "int ignore_index, float smoothing, float? softcap, bool summed, bool[] needs"
+_OPTIONS = "int ignore_index, float smoothing, float? softcap, float temperature, bool stats, bool summed, bool[] needs"
 
 
-def _formula(tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
-    return reference.loss(*tensors, *options[:3], "sum" if options[3] else "none")  # type: ignore[call-arg]
+def _formula(tensors: Sequence[Any], options: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    return reference.loss(*tensors, *options[:5], "sum" if options[5] else "none")  # type: ignore[call-arg]
 
 
 def _reference(*arguments: Any) -> Any:
     """Chunked as well, wherever the gradient need not be a formula's."""
     tensors, options = arguments[:5], arguments[5:]
     if needs_formula() or any(t is not None and (t.dtype is torch.float64 or not is_plain(t)) for t in tensors):
-        return (_formula(tensors, options),)
+        return _formula(tensors, options)
     return LINEAR_LOSS.emulate(tensors, options)
 
 
 def _save(ctx: Any, tensors: Tensors, options: tuple[Any, ...], results: Tensors) -> None:
-    ctx.options = options[:4]
-    ctx.save_for_backward(*tensors, *results[1:])
+    ctx.options = options[:-1]
+    ctx.save_for_backward(*tensors, *results[3:])
     ctx.mark_non_differentiable(*(tensor for tensor in results[1:] if tensor is not None))
     ctx.set_materialize_grads(False)
 
@@ -121,7 +165,7 @@ def _differentiate(ctx: Any, backward: Any, needs: Sequence[bool], grads: Tensor
         return (None,) * 5
     if needs_reference_backward(grads):
         saved = ctx.saved_tensors[:5]
-        return gradients_of(lambda *tensors: _formula(tensors, ctx.options), saved, needs, grads[0])
+        return gradients_of(lambda *tensors: _formula(tensors, ctx.options)[0], saved, needs, grads[0])
     return *backward(grads[0], take_saved(ctx)[0], *ctx.options, needs[:3]), None, None
 
 
@@ -129,7 +173,7 @@ LINEAR_LOSS: Operator = Operator(
     "linear_loss",
     schema=(
         f"(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, {_OPTIONS})"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+        " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
     ),
     backward_schema=f"(Tensor dy, Tensor?[] saved, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     reference=_reference,

@@ -17,23 +17,39 @@ def loss(
     ignore_index: int,
     smoothing: float,
     softcap: float | None,
+    temperature: float,
+    stats: bool,
     reduction: str,
-) -> Tensor:
+) -> tuple[Tensor, ...]:
+    """The loss, and with `stats` each row's entropy and whether it is correct."""
     with disabled(x):
         flat_bias = None if bias is None else bias.flatten().to(x.dtype)
         logits = F.linear(x, weight.flatten(0, -2).to(x.dtype), flat_bias).to(widened(x))
-        if softcap is not None:
-            logits = softcap * torch.tanh(logits / softcap)
         per_class, per_row = weight.shape[:-1], weight.shape[1:-1]
+        logits = logits.reshape(-1, *per_class)
+        target = target.reshape(-1, *per_class) if target.is_floating_point() else target.reshape(-1, *per_row).long()
+        z = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+        z = z if temperature == 1 else z / temperature
         losses = F.cross_entropy(
-            logits.reshape(-1, *per_class),
-            target.reshape(-1, *per_class) if target.is_floating_point() else target.reshape(-1, *per_row).long(),
+            z,
+            target,
             None if class_weight is None else class_weight.to(logits.dtype),
             ignore_index=ignore_index,
             reduction=reduction,
             label_smoothing=smoothing,
         )
-    return losses.view((*x.shape[:-1], *per_row)) if reduction == "none" else losses
+        found = _statistics(logits.detach(), F.log_softmax(z.detach(), 1), target, ignore_index) if stats else ()
+    shape = (*x.shape[:-1], *per_row)
+    return losses.view(shape) if reduction == "none" else losses, *(tensor.view(shape) for tensor in found)
+
+
+def _statistics(logits: Tensor, log_p: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The largest logit is found before the cap, whose rounding would make ties of its own."""
+    counted = target != ignore_index
+    # Bounded, so that a masked logit gives 0, and not 0 · -inf.
+    entropy = (log_p.exp() * -log_p.clamp(min=torch.finfo(log_p.dtype).min)).sum(1)
+    top, first = logits.max(1)
+    return entropy.masked_fill(~counted, 0.0), (first == target) & ~top.isnan() & counted
 
 
 def softmax(
@@ -42,20 +58,26 @@ def softmax(
     target: Tensor,
     class_weight: Tensor | None,
     gain: Tensor | None,
+    entropy: Tensor | None,
+    correct: Tensor | None,
     ignore_index: int,
     smoothing: float,
     softcap: float | None,
+    temperature: float,
 ) -> Tensor:
     """Each row's float32 loss, from contiguous logits whose columns past `classes` are padding.
 
     Given a float32 `gain`, one for all rows or one each, the logits are overwritten with their gradient times
-    it, and the padding with zeros. An ignored row has a loss and a gradient of zero.
+    it, and the padding with zeros. The gradient's factor `1 / temperature` is left to the caller, as it could
+    overflow float16. `entropy` and `correct`, given together, are filled. An ignored row has zeros in all of these.
     """
     z = logits[:, :classes].float()
     if softcap is not None:
         tanh = torch.tanh(z / softcap)
         z = softcap * tanh
-    log_p = F.log_softmax(z, 1)
+    log_p = F.log_softmax(z if temperature == 1 else z / temperature, 1)
+    if entropy is not None and correct is not None:
+        entropy[:], correct[:] = _statistics(logits[:, :classes], log_p, target, ignore_index)
     counted = (target != ignore_index)[:, None]
     label = target[:, None].clamp(0, classes - 1)
     weights = z.new_ones(classes) if class_weight is None else class_weight

@@ -18,6 +18,7 @@ class Config:
     stride: int
     smooth: bool
     capped: bool
+    stats: bool
     # At least one per thread. With fewer, two threads would hold one logit, which is overwritten in place.
     lanes: int
 
@@ -27,10 +28,12 @@ class Config:
 
 
 @functools.cache
-def _plan(device: int, classes: int, stride: int, smooth: bool, capped: bool) -> Launch:
+def _plan(device: int, classes: int, stride: int, smooth: bool, capped: bool, stats: bool) -> Launch:
     threads = min(max(triton.next_power_of_2(stride) // 64, 64), 1024)
     # With more lanes only one program fits on a processor, and the rows in flight then fit in L2.
-    plan = Config(classes, stride, smooth, capped, threads * (4 if stride > 2**16 and not smooth else 1))
+    # Smoothing and the statistics keep more sums per lane, and need the registers for those.
+    lanes = threads * (4 if stride > 2**16 and not (smooth or stats) else 1)
+    plan = Config(classes, stride, smooth, capped, stats, lanes)
     return Launch(kernels.softmax, plan, num_warps=threads // devices.gpu(device).warp_size)
 
 
@@ -40,14 +43,17 @@ def softmax(
     target: Tensor,
     class_weight: Tensor | None,
     gain: Tensor | None,
+    entropy: Tensor | None,
+    correct: Tensor | None,
     ignore_index: int,
     smoothing: float,
     softcap: float | None,
+    temperature: float,
 ) -> Tensor:
     device, (rows, stride) = logits.get_device(), logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
-    launch = _plan(device, classes, stride, smoothing > 0, softcap is not None)
+    launch = _plan(device, classes, stride, smoothing > 0, softcap is not None, entropy is not None)
     gain_stride = int(gain is not None and len(gain) > 1)
-    tensors = (logits, target, class_weight, gain, losses)
-    launch(device, rows, tensors, gain_stride, ignore_index, smoothing, softcap or 1.0)
+    tensors = (logits, target, class_weight, gain, losses, entropy, correct)
+    launch(device, rows, tensors, gain_stride, ignore_index, smoothing, softcap or 1.0, 1 / temperature)
     return losses
