@@ -39,7 +39,7 @@ def train(
     optimizer: torch.optim.Optimizer,
 ) -> list[float]:
     """Returns the seconds that each update took."""
-    import datasets
+    import datasets  # type: ignore
     import transformers
     import trl
 
@@ -71,7 +71,8 @@ def train(
     rows = [row._asdict() for update in planned for index in update for row in batches.rows(index)]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: course.rate_factor(update, len(planned)))
     is_renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
-    checkpointing = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
+    name = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
+    checkpointing: dict[str, Any] = {name: recipe.checkpointing}
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(
             output_dir=folder,
@@ -92,7 +93,7 @@ def train(
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **{checkpointing: recipe.checkpointing},
+            **checkpointing,
         )
         trainer = trl.SFTTrainer(
             model=model,

@@ -16,7 +16,8 @@ NAME = "unsloth"
 def save(recipe: Recipe, device: torch.device, folder: Path) -> None:
     """Write the weights that every contender starts from. Call it in a process that has not imported Unsloth."""
     models.quieten()
-    models.build(recipe, device).save_pretrained(folder)
+    model: Any = models.build(recipe, device)
+    model.save_pretrained(folder)
     sft.stand_in_tokenizer().save_pretrained(folder)
 
 
