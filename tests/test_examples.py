@@ -12,6 +12,9 @@ from tests.support.processes import torchrun
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PRETRAINED = ("--model", "distilbert/distilgpt2", "--steps", "2", "--length", "16")
+COMPLETIONS = ("--model", "distilbert/distilgpt2", "--steps", "2", "--words", "8", "--batch", "2")
+EMBEDDINGS = ("--model", "sentence-transformers/all-MiniLM-L6-v2", "--steps", "4", "--words", "8")
+NEEDS = {"sft_with_trl": "trl", "sentence_embeddings": "sentence_transformers"}
 
 
 def assert_loss_falls(printed):
@@ -26,19 +29,33 @@ def assert_loss_falls(printed):
         pytest.param("finetune_with_trainer", PRETRAINED, marks=pytest.mark.hub),
         pytest.param("lora_on_8_bits", PRETRAINED, marks=pytest.mark.hub),
         pytest.param("preference_training", PRETRAINED, marks=pytest.mark.hub),
+        pytest.param("sft_with_trl", COMPLETIONS, marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("lora_with_peft", COMPLETIONS, marks=pytest.mark.hub),
+        pytest.param("sentence_embeddings", EMBEDDINGS, marks=[pytest.mark.hub, pytest.mark.slow]),
         ("vit_switchback", ("--width", "64", "--layers", "1", "--steps", "10")),
     ],
 )
 def test_example(name, arguments, monkeypatch, capsys):
-    if arguments is PRETRAINED:
+    if name in NEEDS:
+        pytest.importorskip(NEEDS[name])
+    if arguments[0] == "--model":
         try:
-            transformers.AutoConfig.from_pretrained(PRETRAINED[1])
+            transformers.AutoConfig.from_pretrained(arguments[1])
         except OSError:
-            pytest.skip(f"{PRETRAINED[1]} cannot be downloaded")
+            pytest.skip(f"{arguments[1]} cannot be downloaded")
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert_loss_falls(capsys.readouterr().out)
+
+
+def test_the_recipes_quote_their_examples():
+    page = (EXAMPLES.parent / "docs" / "recipes.md").read_text(encoding="utf-8")
+    recipes = re.findall(r"\(\.\./examples/(\w+\.py)\):\s+```diff\n(.*?)```", page, re.DOTALL)
+    assert len(recipes) == page.count("```diff") > 0
+    for name, quoted in recipes:
+        source = (EXAMPLES / name).read_text(encoding="utf-8")
+        assert [line for line in quoted.splitlines() if line[1:].strip() not in source] == []
 
 
 def test_fsdp2_example():

@@ -4,7 +4,11 @@ import pytest
 
 from tests.stacks.trainer_runs import ARGUMENTS, assert_trains_alike, saved_model, texts
 
-pytestmark = [pytest.mark.usefixtures("fresh_accelerate", "fastest"), pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("fresh_accelerate", "fastest"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.xdist_group("datasets"),  # One worker pays for the imports.
+]
 slow = pytest.mark.slow
 
 
