@@ -107,4 +107,6 @@ def _compile(model: Any, recipe: Recipe) -> None:
         nn.CrossEntropyLoss.forward = torch.compile(nn.CrossEntropyLoss.forward, **settings)  # type: ignore[method-assign,assignment]
     elif recipe.task == "causal":
         base = model.get_base_model() if recipe.has_adapters else model
+        # Its vocabulary size is an argument, which `dynamic=True` would turn into a symbol too.
+        settings |= {"dynamic": None} if recipe.padded else {}
         base.loss_function = torch.compile(base.loss_function, **settings)

@@ -48,9 +48,14 @@ def _lines(case: str, old: Row, new: Row) -> Iterator[list[str]]:
                 yield [case, f"{name} {stage}", *cells, SLOWER * (change - 1 > noise)]
 
 
+def _key(row: Row) -> tuple[str, object]:
+    """A fine-tuning job with more steps has other batches, and so another time."""
+    return row["case"], row["steps"] if row["kind"] == "training" and row.get("fine_tuning") else row.get("dtype")
+
+
 def compare(older: Sequence[Row], newer: Sequence[Row]) -> tuple[Table, int]:
     """The change per case, and the number of regressions. The table has no rows if no case is in both."""
-    old, new = ({(row["case"], row.get("dtype")): row for row in rows} for rows in (older, newer))
+    old, new = ({_key(row): row for row in rows} for rows in (older, newer))
     lines = [
         line for key in old if key in new for line in _lines(key[0], old[key]["contenders"], new[key]["contenders"])
     ]
