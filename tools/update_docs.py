@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusewire.bench import results
 from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.reports import figures, formats, plots
-from fusewire.bench.reports.tables import Table, figure
+from fusewire.bench.reports.tables import Table, figure, over_steady
 from fusewire.bench.results import OURS, Row, is_ours
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,7 +26,7 @@ floor, every peer's time, and each step's time by kind of kernel. To read one:
 fusewire report results/h100.jsonl
 ```
 
-## Training steps
+{fine_tuning}## Training steps
 
 These come from `fusewire compare MODEL`. A case is named by its model and its batch, as sequences × tokens.
 
@@ -69,6 +69,17 @@ no backward, so it is compared by the forward pass alone. [cpu.md](cpu.md#limits
 ## Machines
 
 {machines}"""
+FINE_TUNING = """## Fine-tuning jobs
+
+These come from `fusewire compare` with the [fine-tuning presets](benchmarks.md#fine-tuning-jobs). A case is named by
+its preset and its update, as batches × rows. The steady time is the mean update of a pass in which no shape is new.
+The first pass meets every batch for the first time, and includes all compiling and capturing. "New batches" is that
+pass without its first update. The ratios in brackets are over the steady time.
+
+{plots}
+
+{tables}
+"""
 
 # Result rows by the name of their file.
 Machines = dict[str, list[Row]]
@@ -111,6 +122,10 @@ def training(machines: Machines) -> list[tuple[str, Row]]:
     return [(machine, row) for machine, row in every if row["kind"] == "training" and row["model"] != "learning"]
 
 
+def full_batches(machines: Machines) -> list[tuple[str, Row]]:
+    return [(machine, row) for machine, row in training(machines) if "fine_tuning" not in row]
+
+
 def our_runs(row: Row) -> dict[str | None, Row]:
     """Our first run in each precision, unless it asked for 8 bits and no layer took them."""
     runs: dict[str | None, Row] = {}
@@ -134,7 +149,7 @@ def over_fastest_peer(row: Row, precision: str | None) -> float:
 
 
 def steps(machines: Machines) -> str:
-    runs = [(machine, row, peer_runs(row, False)) for machine, row in training(machines) if None in our_runs(row)]
+    runs = [(machine, row, peer_runs(row, False)) for machine, row in full_batches(machines) if None in our_runs(row)]
     names = sorted({name for _, _, peers in runs for name in peers}, key=lambda name: (name != "eager", name))
     lines = []
     for machine, row, peers in runs:
@@ -156,7 +171,7 @@ def steps(machines: Machines) -> str:
 
 def steps_in_8_bits(machines: Machines) -> str:
     lines = []
-    for machine, row in training(machines):
+    for machine, row in full_batches(machines):
         ours = {
             f"{OURS} {precision}": f"{time_and_memory(run)} ({over_fastest_peer(row, precision):.2f}×)"
             for precision, run in our_runs(row).items()
@@ -172,11 +187,54 @@ def headline(rows: list[Row]) -> dict[str, dict[str, float]]:
     """For each model that was trained beside a compiled peer, our speed over the fastest peer."""
     found: dict[str, dict[str, float]] = {}
     for row in rows:
-        if row["kind"] == "training" and any("compile" in name for name in row["contenders"]):
+        if row["kind"] == "training" and "fine_tuning" not in row and any("compile" in x for x in row["contenders"]):
             found[row["case"]] = {"16 bits, over 16-bit peers": over_fastest_peer(row, None)}
             if quantized := [over_fastest_peer(row, precision) for precision in our_runs(row) if precision]:
                 found[row["case"]]["8 bits, over all peers"] = max(quantized)
     return found
+
+
+def job_speed_ups(row: Row) -> dict[str, float]:
+    """Each of our runs over the fastest peer, if the job had a peer."""
+    return {
+        name: peer["step_ms"] / run["step_ms"]
+        for name, run in figures.finished(row).items()
+        if (peer := figures.fastest_peer(row, figures.precision_of(row, name) is not None))
+    }
+
+
+def job_table(machine: str, row: Row) -> str:
+    speed_ups = job_speed_ups(row)
+    lines = [
+        {
+            "run": name,
+            "steady, ms": figure(run["step_ms"]),
+            "spread": f"{run['spread']:.1%}",
+            "over the fastest peer": f"{speed_ups[name]:.2f}×" if name in speed_ups else "",
+            "first pass, ms": over_steady(run, "first_pass_ms"),
+            "new batches, ms": over_steady(run, "new_batches_ms"),
+            "peak GiB": f"{run['peak_bytes'] / 2**30:.1f}",
+            "reserved GiB": f"{run['reserved_bytes'] / 2**30:.1f}" if run.get("reserved_bytes") else "",
+            "held-out loss": f"{run['held_out_loss']:.4f}",
+        }
+        for name, run in row["contenders"].items()
+        if run["status"] == "ok"
+    ]
+    real_share = row["fine_tuning"]["real_share"]
+    return markdown(f"{row['case']}, {row['steps']} updates, {real_share:.0%} real tokens, {machine}", lines)
+
+
+def fine_tuning(machines: Machines) -> tuple[str, dict[str, str]]:
+    """The page's section, which is empty without such jobs, and its plots by file name."""
+    tables, files = [], {}
+    for machine, rows in machines.items():
+        jobs = [row for row in rows if "fine_tuning" in row]
+        tables += [job_table(machine, row) for row in jobs]
+        if values := {row["case"]: found for row in jobs if (found := job_speed_ups(row))}:
+            title = f"Fine-tuning on {jobs[0]['machine']['device']}: speed over the fastest peer"
+            files[f"plots/{machine}-fine-tuning.svg"] = plots.bars(title, values) + "\n"
+    links = "\n".join(f"![Speed over the fastest peer]({file})" for file in files)
+    return FINE_TUNING.format(plots=links, tables="\n".join(tables)) if tables else "", files
 
 
 def learning(rows: list[Row]) -> tuple[str, str]:
@@ -306,7 +364,9 @@ def documents() -> dict[Path, str]:
             table, plot = learning(runs)
             curves[f"plots/{name}-learning.svg"] = plot + "\n"
             learned.append(table)
+    jobs, job_plots = fine_tuning(machines)
     page = PAGE.format(
+        fine_tuning=jobs,
         step_plots="\n".join(f"![Speed over the fastest peer]({file})" for file in step_plots),
         steps=steps(machines),
         steps_in_8_bits=steps_in_8_bits(machines),
@@ -316,7 +376,8 @@ def documents() -> dict[Path, str]:
         machines=descriptions(machines),
         **defeats(machines),
     )
-    return {ROOT / "docs" / file: text for file, text in {**step_plots, **curves, "results.md": page}.items()}
+    files = {**job_plots, **step_plots, **curves, "results.md": page}
+    return {ROOT / "docs" / file: text for file, text in files.items()}
 
 
 if __name__ == "__main__":
