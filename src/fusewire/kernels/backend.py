@@ -55,6 +55,12 @@ class Backend(Protocol):
         For the kind "dact", `a` is the activation's derivative itself.
         """
 
+    def dropout_add(self, x: Tensor, seed: Tensor, p: float, addend: Tensor | None = None) -> Tensor:
+        """`dropout(x) + addend`, with the mask of the norms' kernels. It may overwrite the addend."""
+
+    def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> Tensor:
+        """Fill the contiguous `out` with the rows `x[index]` of a matrix, and with zeros where the index is -1."""
+
     def gate_and_keep(
         self, kind: str, a: Tensor, b: Tensor
     ) -> tuple[QuantizedTensor, QuantizedTensor, QuantizedTensor]:

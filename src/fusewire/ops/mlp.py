@@ -86,16 +86,16 @@ class Saved(NamedTuple):
     w_down_low_rank: Tensor | None = None
 
 
-def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight]) -> tuple[list[Tensor], Saved]:
+def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight]) -> tuple[list[Any], Saved]:
     """`weights` are the gate's, in a gated MLP the up projection's, and the down projection's."""
-    kind, recipe, dtype, need_input, needs = settings
+    kind, recipe, dtype, need_input, needs, need_output = settings
     w_gate, w_down, is_gated = weights[0], weights[-1], len(weights) == 3
     training = need_input or any(map(any, needs))
     is_adapted = not (w_gate.lora_a is None and weights[1].lora_a is None and w_down.lora_a is None)
     if recipe.fprop is None and not is_gated and not is_adapted:
         matrix, bias = in_dtype(w_gate.matrix, dtype), in_dtype(w_gate.bias, dtype)
         value, dact = backend.linear_activation(kind, x.wide, matrix, bias, training)
-        y = w_down.fprop(backend, Operand(value), dtype)[0]
+        y = w_down.fprop(backend, Operand(value), dtype)[0] if need_output else None
         return [y], Saved(hidden=value if needs[-1].matrix else None, dact=dact)
 
     x = as_operand(backend, x, recipe.fprop)
@@ -106,11 +106,13 @@ def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[
     if recipe.wgrad is not None and training and up is not None and not is_adapted:
         gate8, up8, hidden8 = backend.gate_and_keep(kind, gate, up)
         hidden, kept = Operand(None, hidden8), (*gate8.for_saving(), *up8.for_saving(), None, None)
+    elif not need_output and not (recipe.wgrad and needs[-1].matrix):
+        kept = gate, None, up, None, None, None  # type: ignore[assignment]
     else:
         hidden = backend.activate(kind, gate, up, recipe.fprop, w_down.lora_a is not None)
         kept = (gate, None, up, None, *kept_quantized(hidden, recipe, needs[-1:])) if training else (None,) * 6  # type: ignore[assignment]
     del gate, up
-    y, *left_by_down = w_down.fprop(backend, hidden, dtype)
+    y, *left_by_down = w_down.fprop(backend, hidden, dtype) if need_output else (None, None, w_down.adapter.low_rank)
     return [y], Saved._make((*x8, *kept, None, *left_by_gate, *left_by_up, *left_by_down))
 
 
@@ -124,7 +126,7 @@ def mlp_bwd(
     last_use: bool,
 ) -> list[Any]:
     """Each large tensor is dropped after its last use, which sets a step's peak of memory."""
-    kind, recipe, dtype, need_input, needs = settings
+    kind, recipe, dtype, need_input, needs, _ = settings
     saved, format = Saved._make(tensors), recipe.fprop
     input = Operand.restored(x if saved.x8 is None else saved.x8, saved.x_amax, format)
     gate, up = Operand.restored(saved.gate, saved.gate_amax, format), Operand.restored(saved.up, saved.up_amax, format)

@@ -12,7 +12,7 @@ from fusewire.kernels.torch.gradients import gradients_of
 from fusewire.ops.arguments import each_needs_gradient
 from fusewire.ops.operator import Operator, take_saved
 from fusewire.quant.recipe import RECIPES, Recipe
-from fusewire.quant.weight import Needs, Weight, quantize_matrix
+from fusewire.quant.weight import Adapter, Needs, Weight, quantize_matrix
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.tensors import Tensors, as_rows, with_leading
@@ -20,6 +20,7 @@ from fusewire.runtime.tensors import Tensors, as_rows, with_leading
 MOST_WEIGHTS = 3
 # The input, then each weight's four tensors.
 _TENSORS = 1 + 4 * MOST_WEIGHTS
+_PLAIN = (Adapter(),) * MOST_WEIGHTS
 
 
 class Settings(NamedTuple):
@@ -30,6 +31,8 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     need_input: bool
     needs: tuple[Needs, ...]
+    # False in a second forward pass that only backward reads. The last products are then left out.
+    need_outputs: bool = True
 
     @staticmethod
     def of(kind: str, precision: str | None, dtype: torch.dtype, needs: Sequence[bool]) -> "Settings":
@@ -38,10 +41,9 @@ class Settings(NamedTuple):
         return Settings(kind, RECIPES[precision], dtype, needs[0], groups)
 
 
-def weights_of(tensors: Sequence[Any], scales: Sequence[float]) -> list[Weight]:
-    """From four tensors and a scale each."""
-    each = iter(tensors)
-    return list(map(Weight._make, zip(each, each, each, each, scales, strict=False)))
+def weights_of(tensors: Sequence[Any], scales: Sequence[float], adapters: Sequence[Adapter] = _PLAIN) -> list[Weight]:
+    """From four tensors, a scale and an `Adapter` each."""
+    return [Weight(*tensors[4 * i : 4 * i + 4], scale, adapters[i]) for i, scale in enumerate(scales)]  # type: ignore[call-arg]
 
 
 def as_operand(backend: Backend, x: Operand, format: torch.dtype | None) -> Operand:
@@ -108,12 +110,18 @@ class Products:
         return keeps_wide(settings.recipe, settings.needs[:-1] if self.chains else settings.needs)
 
     def formula_gradients(
-        self, kind: str, tensors: Sequence[Any], scales: Sequence[float], needs: Sequence[bool], grads: Sequence[Any]
+        self,
+        kind: str,
+        tensors: Sequence[Any],
+        scales: Sequence[float],
+        needs: Sequence[bool],
+        grads: Sequence[Any],
+        adapters: Sequence[Adapter] = _PLAIN,
     ) -> Tensors:
         """What `bwd` gives, by autograd. `tensors` are the input and four for each weight."""
 
         def joined(x: Tensor, *parameters: Tensor | None) -> Tensor:
-            outputs = self._formula(kind, x, weights_of(parameters, scales))
+            outputs = self._formula(kind, x, weights_of(parameters, scales, adapters))
             return torch.cat([y for y, grad in zip(outputs, grads, strict=False) if grad is not None], -1)
 
         return gradients_of(joined, tensors, needs, torch.cat([grad for grad in grads if grad is not None], -1))

@@ -46,7 +46,9 @@ def projections_fwd(backend: Backend, settings: Settings, x: Operand, weights: S
     x = as_operand(backend, x, settings.recipe.fprop)
     outputs, saved = [], [*kept_quantized(x, settings.recipe, settings.needs)]
     for weight in weights:
-        y, amax, low_rank = weight.fprop(backend, x, settings.dtype)
+        y, amax, low_rank = (
+            weight.fprop(backend, x, settings.dtype) if settings.need_outputs else (None, None, weight.adapter.low_rank)
+        )
         outputs.append(y)
         saved += amax, low_rank
     return outputs, Saved(*saved)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.kernels import Backend
+from fusewire.kernels import torch as reference
 from fusewire.kernels.operands import FP8, Operand, QuantizedTensor
 from fusewire.quant.recipe import Recipe
 from fusewire.runtime.devices import has_wide_products
@@ -23,8 +24,20 @@ class Needs(NamedTuple):
     lora_b: bool
 
 
+class Adapter(NamedTuple):
+    """What one call of a LoRA adapter has besides its matrices."""
+
+    # The dtype of its products, where that is not the layer's.
+    dtype: torch.dtype | None = None
+    # The dropout of its input. Backward draws the mask again from the seed.
+    p: float = 0.0
+    seed: Any = None
+    # Its first product, if an earlier forward pass has kept that.
+    low_rank: Tensor | None = None
+
+
 class Weight(NamedTuple):
-    """`linear(x, matrix, bias) + scale · linear(linear(x, lora_a), lora_b)`. An adapter is never quantised.
+    """`linear(x, matrix, bias) + scale · linear(linear(dropout(x), lora_a), lora_b)`. An adapter is never quantised.
 
     Float32 tensors under autocast are cast where they are used, so no copy of them is kept for backward.
     """
@@ -34,21 +47,39 @@ class Weight(NamedTuple):
     lora_a: Any = None
     lora_b: Any = None
     scale: float = 1.0
+    adapter: Adapter = Adapter()
 
     def formula(self, x: Tensor) -> Tensor:
         """The layer in plain operations, without quantising."""
-        matrix, bias, lora_a, lora_b = (in_dtype(tensor, x.dtype) for tensor in self[:4])
-        y = F.linear(x, matrix, bias)
-        return y if lora_a is None else y + F.linear(F.linear(x, lora_a) * self.scale, lora_b)
+        y = F.linear(x, in_dtype(self.matrix, x.dtype), in_dtype(self.bias, x.dtype))
+        if self.lora_a is None:
+            return y
+        x = self._adapter_input(reference, x)
+        low_rank = F.linear(x, in_dtype(self.lora_a, x.dtype)) * self.scale
+        return in_dtype(y + F.linear(low_rank, in_dtype(self.lora_b, x.dtype)), y.dtype)
+
+    def _adapter_input(self, backend: Any, x: Tensor) -> Tensor:
+        dtype, p, seed, _ = self.adapter
+        x = x if dtype is None else x.to(dtype)
+        return backend.dropout_add(x, seed, p) if p else x
+
+    def _scaled_product(self, a: Tensor, b: Tensor) -> Tensor:
+        return a.new_empty((a.shape[0], b.shape[1])).addmm_(a, in_dtype(b, a.dtype), beta=0, alpha=self.scale)
+
+    def low_rank(self, backend: Backend, x: Tensor) -> Tensor | None:
+        if self.lora_a is None or self.adapter.low_rank is not None:
+            return self.adapter.low_rank
+        return self._scaled_product(self._adapter_input(backend, x), self.lora_a.t())
 
     def fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
         """The output, then for backward: the matrix's amax if it was quantised, and the adapter's low-rank values."""
-        matrix, bias, lora_a, lora_b, scale = self
-        low_rank = addend = None
+        matrix, bias, lora_a, lora_b = self[:4]
+        low_rank: Any = None
+        addend = None
         if lora_a is not None:
             # The large product adds to the adapter's. The other way round, the adapter would also read the output.
-            low_rank = F.linear(x.wide, in_dtype(lora_a, dtype)).mul_(scale)
-            addend = F.linear(low_rank, in_dtype(lora_b, dtype))
+            low_rank = self.low_rank(backend, x.wide)
+            addend = in_dtype(F.linear(low_rank, in_dtype(lora_b, low_rank.dtype)), dtype)
         if x.quantized is not None:
             # An amax per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
             format = x.quantized.values.dtype
@@ -71,7 +102,9 @@ class Weight(NamedTuple):
         return found.first, found.dbias
 
     def low_rank_gradient(self, dy: Operand, dtype: torch.dtype) -> Tensor | None:
-        return None if self.lora_a is None else torch.mm(dy.wide, in_dtype(self.lora_b, dtype)).mul_(self.scale)
+        if self.lora_a is None:
+            return None
+        return self._scaled_product(in_dtype(dy.wide, self.adapter.dtype or dtype), self.lora_b)
 
     def dgrad(
         self,
@@ -85,8 +118,12 @@ class Weight(NamedTuple):
     ) -> Tensor:
         """The input's gradient plus `addend`, which is overwritten."""
         if dlow_rank is not None:
-            lora_a = in_dtype(self.lora_a, dtype)
-            addend = torch.mm(dlow_rank, lora_a) if addend is None else addend.addmm_(dlow_rank, lora_a)
+            lora_a, (wider, p, seed, _) = in_dtype(self.lora_a, dlow_rank.dtype), self.adapter
+            if addend is not None and not p and wider is None:
+                addend.addmm_(dlow_rank, lora_a)
+            else:
+                dx = in_dtype(torch.mm(dlow_rank, lora_a), dtype)
+                addend = backend.dropout_add(dx, seed, p, addend) if p else dx if addend is None else addend.add_(dx)
         if dy.quantized is None:
             matrix = in_dtype(self.matrix, dtype)
             return torch.mm(dy.wide, matrix) if addend is None else addend.addmm_(dy.wide, matrix)
@@ -114,8 +151,12 @@ class Weight(NamedTuple):
                 dmatrix = _outer(backend, recipe, dy, x, matrix.shape, dtype, matrix.dtype)
             else:  # In the matrix's own layout, or autograd would copy it.
                 dmatrix = _outer(backend, recipe, x, dy, matrix.shape[::-1], dtype, matrix.dtype).t()
-        dlora_a = _sum_over_rows(low_rank[1], x.wide, self.lora_a.dtype) if needs.lora_a else None
-        return dmatrix, dlora_a, _sum_over_rows(dy.wide, low_rank[0], self.lora_b.dtype) if needs.lora_b else None
+        dlora_a = dlora_b = None
+        if needs.lora_a:
+            dlora_a = _sum_over_rows(low_rank[1], self._adapter_input(backend, x.wide), self.lora_a.dtype)
+        if needs.lora_b:
+            dlora_b = _sum_over_rows(in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
+        return dmatrix, dlora_a, dlora_b
 
 
 def quantize_matrix(

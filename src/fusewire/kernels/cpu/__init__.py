@@ -1,6 +1,7 @@
 """The cpu back end: the C++ in `csrc`, around torch's matrix products."""
 
 from fusewire.kernels.cpu.activations import activate, activate_backward
+from fusewire.kernels.cpu.dropout import dropout_add
 from fusewire.kernels.cpu.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.cpu.loss import softmax
 from fusewire.kernels.cpu.multi_tensor import adamw, clip, measure, update_scale, zero_if
@@ -8,6 +9,7 @@ from fusewire.kernels.cpu.norm import norm_bwd, norm_fwd
 from fusewire.kernels.cpu.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.cpu.products import dact_product, linear_activation, product
 from fusewire.kernels.cpu.rope import rope_bwd, rope_fwd
+from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import gate_and_keep, kept_gate_backward, outer_product
 
 NAME = "cpu"

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels.torch.hashing import WORD, mix, sequence
+from fusewire.runtime.tensors import widened
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device, count: int = 1) -> Tensor:
     """A seed from torch's generator. It stays on the device, so CUDA graphs draw a new one on each replay."""
-    return torch.randint(2**62, (1,), device=device)
+    return torch.randint(2**62, (count,), device=device)
 
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
@@ -22,3 +23,8 @@ def drop(value: Tensor, seed: Tensor, width: int, p: float) -> Tensor:
     row = torch.arange(value.numel() // max(width, 1), device=seed.device)[:, None]
     bits = sequence(mix((mix((row ^ seed) & WORD) + (seed >> 32)) & WORD), width)
     return value * (bits >> 8 >= threshold).view(value.shape) * scale
+
+
+def dropout_add(x: Tensor, seed: Tensor, p: float, addend: Tensor | None = None) -> Tensor:
+    y = drop(x.to(widened(x)), seed, x.shape[-1], p)
+    return (y if addend is None else y + addend).to(x.dtype)

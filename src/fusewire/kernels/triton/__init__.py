@@ -4,6 +4,8 @@ from fusewire.kernels.triton.gemm.products import dact_product, linear_activatio
 from fusewire.kernels.triton.multi_tensor.launch import adamw, clip, measure, update_scale, zero_if
 from fusewire.kernels.triton.quantize.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.triton.rowwise.activations import activate, activate_backward, gate_and_keep, kept_gate_backward
+from fusewire.kernels.triton.rowwise.dropout import dropout_add
+from fusewire.kernels.triton.rowwise.gather import gather_rows
 from fusewire.kernels.triton.rowwise.loss import softmax
 from fusewire.kernels.triton.rowwise.norm import can_quantize, norm_bwd, norm_fwd
 from fusewire.kernels.triton.rowwise.poly_norm import poly_norm_bwd, poly_norm_fwd

@@ -1,4 +1,4 @@
-// Random bits. `fusewire.runtime.hashing` defines them.
+// Random bits. `fusewire.kernels.torch.hashing` defines them.
 #pragma once
 
 #include "vectors.h"

@@ -4,7 +4,7 @@
 // the `shift` from there to the mean is removed afterwards: rows far from zero lose no digits.
 
 #include "binding.h"
-#include "hashing.h"
+#include "dropout.h"
 #include "tiling.h"
 
 namespace fusewire {
@@ -17,34 +17,6 @@ enum Term { kSquares, kDeviations, kGradients, kProducts };
 constexpr Index kLeastHopefulWidth = 8;
 // A pivot of 0 serves while the mean square is at most this many times the variance.
 constexpr float kMostCancellation = 4;
-
-// `fusewire.runtime.dropout` defines the mask.
-class Dropout {
- public:
-  Dropout(const Array& seed, std::int32_t threshold, float scale) : on_(seed), threshold_(threshold), scale_(scale) {
-    if (!on_) return;
-    seed.expect("seed", 1, Type::int64);
-    seed_ = *seed.as<std::uint64_t>();
-  }
-
-  void apply(const Tile& tile, float* values) const {
-    for (Index row = 0; on_ && row < tile.rows(); ++row, values += tile.width()) {
-      const std::uint32_t key = mix(mix(std::uint32_t((tile.first() + row) ^ seed_)) + std::uint32_t(seed_ >> 32));
-      each_vector(tile.width(), [&](auto at) {
-        // A product, as in torch, so that a dropped infinity still reaches the loss scaler as NaN.
-        at.store(values, at.load(values) * where(Ints(sequence(key, at.index) >> 8) >= threshold_, splat(scale_)));
-      });
-    }
-  }
-
-  explicit operator bool() const { return on_; }
-
- private:
-  bool on_;
-  std::int32_t threshold_;
-  float scale_;
-  std::uint64_t seed_ = 0;
-};
 
 void add_residual(Tile& tile, const Array& x, const Array& residual, const Dropout& dropout, const Array& total) {
   const Index offset = tile.offset(), size = tile.size();
