@@ -1,4 +1,4 @@
-"""Time forward and backward alone, with and without the patch, on batches so small that the host is the limit."""
+"""Time forward and backward alone, eager and patched without graphs, where the host is the limit."""
 
 import copy
 import dataclasses
@@ -32,7 +32,7 @@ def both_passes(model: nn.Module, ids: Tensor) -> tuple[float, float]:
 def main() -> None:
     device, recipe = (torch.device("cuda"), ON_GPU) if torch.cuda.is_available() else (torch.device("cpu"), ON_CPU)
     eager = models.build(recipe, device)
-    patched = fw.patch(copy.deepcopy(eager))
+    patched = fw.patch(copy.deepcopy(eager), graphs=False)
     ids = torch.randint(eager.config.vocab_size, (recipe.batch_size, recipe.length), device=device)
     # They take turns, so that a change in the host's speed meets both.
     runs = [(both_passes(eager, ids), both_passes(patched, ids)) for _ in range(_WARMUP + _REPEATS)][_WARMUP:]

@@ -303,7 +303,7 @@ def test_lora_on_every_layer(family, patch_first, backend):
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     "options",
-    [{"lora_dropout": 0.5}, {"use_dora": True}, {"lora_bias": True}, {"target_modules": ["lm_head", "v_proj"]}],
+    [{"use_dora": True}, {"lora_bias": True}, {"target_modules": ["lm_head", "v_proj"]}],
     ids=str,
 )
 @pytest.mark.parametrize("patch_first", [True, False])

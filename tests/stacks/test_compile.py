@@ -27,6 +27,7 @@ def blocks_of(model):
         ("llama", "int8", False),
     ],
 )
+@pytest.mark.slow(when=lambda dynamic: dynamic and not torch.cuda.is_available())
 def test_blocks_compile_without_a_graph_break(family, precision, dynamic, fastest):
     model = models.language_model(family, use_cache=False).to(fastest.device)
     eager = copy.deepcopy(fw.patch(model, precision=precision, quantize_small=True))

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusewire.runtime import native
+from fusewire.runtime import native, warmup
 from fusewire.runtime.backends import INTERPRETING
 
 # The cpu back end goes by the name of each instruction set that it can use here.
@@ -42,7 +42,7 @@ class Backend(contextlib.ExitStack):
             start = Launch.__call__
 
             def counted(launch, *arguments):
-                self.launches.append(launch)
+                self.launches += [launch] * (not warmup.rehearsal.is_on)
                 start(launch, *arguments)
 
             self.enter_context(mock.patch.object(Launch, "__call__", counted))

@@ -86,6 +86,12 @@ def compile_options():
         fw.gemm_fast_gelu(torch.zeros(4, 512, dtype=dtype), torch.zeros(512, 512, dtype=dtype))
 
 
+def compile_unpadding():
+    x, triton_backend = torch.zeros(9, 1000, dtype=torch.bfloat16), kernels.load("triton")
+    triton_backend.gather_rows(x, x[:, 0].int(), torch.empty_like(x))
+    triton_backend.dropout_add(x, x[0, :1].long(), 0.1, torch.empty_like(x))
+
+
 def compile_narrow_fp8():
     """ptxas has crashed on these."""
     for width in (1, 7):
@@ -116,6 +122,7 @@ def main(name, cases="all"):
         if (everything or spec.name in SAMPLED[place % 2]) and (has_fp8 or "fp8" not in spec.name)
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
+    jobs["unpadding and dropout"] = compile_unpadding
     if everything or place % 2:
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:

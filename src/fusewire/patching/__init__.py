@@ -21,6 +21,9 @@ def patch(
     fuse_loss: bool = True,
     skip: Iterable[str] = (),
     quantize_small: bool = False,
+    unpad: bool | None = None,
+    graphs: bool = True,
+    recompute: str | None = None,
 ) -> Model:
     """Fuse this model instance in place, and return it.
 
@@ -30,15 +33,24 @@ def patch(
     mode. Layers too small to gain stay in 16 bits unless `quantize_small`. With `fuse_loss`, a language model
     in training mode that is given labels returns its loss without ever computing all its logits. `skip` takes
     glob patterns of module names, and leaves those modules and all inside them alone.
+
+    In training mode, `unpad=None` drops a batch's padding where no result that the caller sees can change. True
+    always does, and leaves zeros at the padded positions. `graphs` replays small batches from CUDA graphs.
+    `recompute="auto"` keeps as many activations as fit in memory, whatever checkpointing the model asks for.
     """
     _check_model(model)
     recipe.check_name(precision)
     for parameter in {parameter.device: parameter for parameter in model.parameters()}.values():
         recipe.check(precision, parameter)
-    for name, flag in (("fuse_loss", fuse_loss), ("quantize_small", quantize_small)):
+    for name, flag in (("fuse_loss", fuse_loss), ("quantize_small", quantize_small), ("graphs", graphs)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    survey.survey(model, state.Options(precision, fuse_loss, _patterns(model, skip), quantize_small))
+    if unpad is not None and not isinstance(unpad, bool):
+        raise TypeError(f"unpad must be None, True or False, got {unpad!r}")
+    if recompute is not None and not (isinstance(recompute, str) and recompute == "auto"):
+        raise ValueError(f"recompute must be None or 'auto', got {recompute!r}")
+    patterns = _patterns(model, skip)
+    survey.survey(model, state.Options(precision, fuse_loss, patterns, quantize_small, unpad, graphs, recompute))
 
     states = [state.of(module) for module in model.modules()]
     if not any(fusion.label for own in states for fusion in own.fusions.values()):

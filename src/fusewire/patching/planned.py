@@ -11,7 +11,7 @@ from fusewire.patching.state import Fusion
 from fusewire.plan.block_plan import BlockPlan
 
 # A setting that changes on every step would otherwise cost a new plan each time.
-_MOST_NEW_PLANS = 8
+MOST_NEW_PLANS = 8
 
 
 def own_labels(plan: BlockPlan) -> list[str]:
@@ -41,7 +41,7 @@ class PlanFusion(Fusion):
         return vars(self) | {"plan": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlanFusion":
-        twin = object.__new__(PlanFusion)
+        twin = object.__new__(type(self))
         vars(twin).update(vars(self), last_step=0)
         return twin
 
@@ -54,7 +54,7 @@ class PlanFusion(Fusion):
             return "it has changed since it was planned"
         failure = "" if plan is None else plan.failure(module)
         if (plan := rewrite.known_plan(module)) is None:
-            if self._new_plans == _MOST_NEW_PLANS:
+            if self._new_plans == MOST_NEW_PLANS:
                 return f"{failure}, too often to plan for"
             self._new_plans += 1
             plan = rewrite.plan_for(module)

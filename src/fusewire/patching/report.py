@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -10,17 +10,22 @@ from torch import nn
 from fusewire.patching import state
 from fusewire.patching.match import layers, norms
 from fusewire.patching.planned import PlanFusion
+from fusewire.patching.stack import StackFusion
 from fusewire.runtime import backends
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Each field but `backends` maps module names to a fusion's label or a reason."""
+    """The first three fields map module names to a fusion's label or a reason.
+
+    `last_step` says what "unpad", "graphs" and "recompute" did in the last forward pass in training mode.
+    """
 
     fused: dict[str, str]
     left: dict[str, str]
     stepped_aside: dict[str, str]
     backends: dict[str, str]
+    last_step: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         if not self.fused and not self.left:
@@ -30,6 +35,7 @@ class Report:
             ("Fused", self.fused),
             ("Left alone", self.left),
             ("Stepped aside in the last step", self.stepped_aside),
+            ("Padding, graphs and recomputation", self.last_step),
         )
         for title, entries in sections:
             if entries:
@@ -99,7 +105,19 @@ def report_on(model: nn.Module) -> Report:
     }
     devices = sorted({parameter.device.type for parameter in model.parameters()} - {"meta"})
     described = {device: backends.describe(device) for device in devices}
-    return Report(fused, {name: reason for name, reason in left.items() if reason}, stepped_aside, described)
+    return Report(
+        fused, {name: reason for name, reason in left.items() if reason}, stepped_aside, described, _outcomes(fusions)
+    )
+
+
+def _outcomes(fusions: dict[str, state.Fusion]) -> dict[str, str]:
+    stacks = {
+        name: fusion.outcome for name, fusion in fusions.items() if isinstance(fusion, StackFusion) and fusion.outcome
+    }
+    return {
+        option: "; ".join(f"{name}: " * (len(stacks) > 1) + outcome[option] for name, outcome in stacks.items())
+        for option in next(iter(stacks.values()), ())
+    }
 
 
 def _label(module: nn.Module, fusion: state.Fusion, steps: Any) -> str:

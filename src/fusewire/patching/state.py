@@ -22,6 +22,9 @@ class Options(NamedTuple):
     fuse_loss: bool
     skip: tuple[str, ...]
     quantize_small: bool
+    unpad: bool | None = None
+    graphs: bool = True
+    recompute: str | None = None
 
 
 class Fusion:

@@ -11,11 +11,13 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching import loss, quantizing, rewrite, state
-from fusewire.patching.match import layers, norms
+from fusewire.patching import loss, quantizing, rewrite, state, unpadding
+from fusewire.patching.match import layers, libraries, norms
 from fusewire.patching.planned import PlanFusion, is_worth_running
+from fusewire.patching.stack import BlockFusion, StackFusion
 from fusewire.patching.state import Fusion, Options, State
 
+_BLOCK = "is a repeated block"
 _children_of = operator.attrgetter("_modules")
 
 
@@ -38,7 +40,7 @@ def _placed(module: nn.Module, own: State, seen: set[nn.Module]) -> Iterator[tup
     blocks = _blocks_in(module)
     for name, child in module._modules.items():
         if child is not None and child not in seen:
-            apart = "is a repeated block" if child in blocks else None
+            apart = _BLOCK if child in blocks else None
             below = State(
                 f"{own.name}.{name}".lstrip("."), own.options, bool(apart) or own.in_block, own.skipped, apart
             )
@@ -69,11 +71,13 @@ def _decide(root: nn.Module, own: State) -> None:
         for module, new in states.items():
             if new.precision is not None and not state.has_foreign_forward(module):
                 new.fusions.setdefault("forward", PlanFusion(rewrite.plan_for(module)))
-            holds_blocks = any(map(_blocks_in, module.children())) and not new.in_block
+            lists = [] if new.in_block else list(filter(None, map(_blocks_in, module.children())))
+            if len(lists) == 1 and libraries.holds_settings(vars(module).get("config")) and not new.skipped:
+                new.fusions.setdefault("forward", StackFusion(lists[0]))
             if (
                 module._modules
                 and not isinstance(module, ScriptModule)
-                and (module is root or holds_blocks or loss.is_fused(new))
+                and (module is root or lists or loss.is_fused(new) or _has_head(module))
             ):
                 new.fusions |= {"_call_impl": _Watcher("_call_impl"), "train": _Watcher("train")}
             state.install(module, new)
@@ -84,6 +88,10 @@ def _decide(root: nn.Module, own: State) -> None:
     for module, new in states.items():
         if "train" in new.fusions:
             new.fusions["train"].outline = new.fusions["_call_impl"].outline = _Outline(module)  # type: ignore[attr-defined]
+
+
+def _has_head(module: nn.Module) -> bool:
+    return "lm_head" in module._modules and libraries.is_from_transformers(module)
 
 
 def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
@@ -111,7 +119,7 @@ def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
     plan = rewrite.plan_for(module)
     own.left = own.left or plan.notes.get("")
     if is_worth_running(plan) or plan.is_hindered:
-        own.fusions["forward"] = PlanFusion(plan)
+        own.fusions["forward"] = (BlockFusion if own.apart == _BLOCK else PlanFusion)(plan)
     for step in plan.steps:
         if not step.owner and step.label.startswith(("projections", "gelu", "geglu", "silu", "swiglu")):
             members = [layers.base_of(module.get_submodule(name)) for name in step.members]
@@ -125,6 +133,8 @@ class _Outline:
         self._modules = list(root.modules())
         self._kinds = list(map(type, self._modules))
         self._children = [dict(module._modules) for module in self._modules]
+        # A trainer may give this one a forward of its own.
+        self.language_model = next(filter(_has_head, self._modules), None)
         self._fused = [module for module in self._modules if "forward" in vars(module)]
 
     def has_changed(self) -> bool:
@@ -148,6 +158,10 @@ class _Watcher(Fusion):
         if self._method == "_call_impl":
             if not torch.compiler.is_compiling() and not getattr(module, "_is_replica", False):
                 catch_up(module)
+                model = self.outline.language_model
+                if model is not None and libraries.scores_labelled_rows(model, kwargs):
+                    with unpadding.scoring(model, kwargs.get("labels"), kwargs):
+                        return type(module)._call_impl(module, *args, **kwargs)
             return type(module)._call_impl(module, *args, **kwargs)
         was_training, result = module.training, type(module).train(module, *args, **kwargs)
         if not catch_up(module) and module.training != was_training:
@@ -156,6 +170,8 @@ class _Watcher(Fusion):
                 fusion = getattr(state.of(inner), "fusions", {}).get("forward")
                 if isinstance(fusion, PlanFusion):
                     fusion.current(inner)
+                elif isinstance(fusion, StackFusion):
+                    fusion.graphs.release()
         return result
 
 

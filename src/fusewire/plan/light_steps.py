@@ -1,8 +1,10 @@
-"""The steps between norms and products: views, adds, rotations and gates."""
+"""The steps between norms and products: views, splits, adds, dropouts, rotations and gates."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from fusewire.kernels import Backend
 from fusewire.kernels.torch.gradients import gradients_of
@@ -10,7 +12,7 @@ from fusewire.ops.poly_norm import poly_norm_as
 from fusewire.ops.rope import fits, has_heads_inside, rope
 from fusewire.ops.swiglu import swiglu, swiglu_bwd, swiglu_formula, swiglu_fwd
 from fusewire.plan.norm_step import Formula
-from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
+from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad, seed_in
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.tensors import in_dtype, promoted
 
@@ -52,6 +54,59 @@ class ViewStep(Step):
 
     def compose(self, settings: Any, registers: list[Any]) -> None:
         self.forward(None, settings, registers)
+
+
+@dataclass
+class SplitStep(Step):
+    """`x.split(widths, -1)`."""
+
+    widths: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def bind(self, metas: list[Any], call: Call) -> list[Meta]:
+        x = metas[self.inputs[0]]
+        if x.shape[-1] != sum(self.widths):
+            raise Misfit("a layer's width has changed")
+        for register, width in zip(self.outputs, self.widths, strict=True):
+            metas[register] = x._replace(shape=(*x.shape[:-1], width))
+        return [metas[register] for register in self.outputs]
+
+    def forward(self, backend: Any, settings: Any, registers: list[Any]) -> tuple[()]:
+        for register, piece in zip(self.outputs, registers[self.inputs[0]].split(self.widths, -1), strict=True):
+            registers[register] = piece
+        return ()
+
+    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        given = [grads[register] for register in self.outputs]
+        if (like := next((dy for dy in given if dy is not None), None)) is not None:
+            pieces = [like.new_zeros(y.shape) if dy is None else dy for y, dy in zip(settings, given, strict=True)]
+            add_gradient(grads, self.inputs[0], torch.cat(pieces, -1))
+
+
+@dataclass
+class DropoutStep(Step):
+    """A dropout that no norm follows, with its probability at this place among the scalars."""
+
+    probability: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    carried: tuple[int, ...]
+
+    def bind(self, metas: list[Any], call: Call) -> float:
+        p, metas[self.outputs[0]] = call.scalars[self.probability], metas[self.inputs[0]]
+        if not isinstance(p, (int, float)) or not 0 <= p <= 1:
+            raise Misfit(f"its dropout has a probability of {p}")
+        return float(p)
+
+    def forward(self, backend: Backend, settings: float, registers: list[Any]) -> tuple[Any]:
+        seed = seed_in(registers, self.carried[0], x := registers[self.inputs[0]])
+        registers[self.outputs[0]] = backend.dropout_add(x, seed, settings)
+        return (seed,)
+
+    def backward(self, backend: Backend, settings: float, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        if (dy := grads[self.outputs[0]]) is not None:
+            add_gradient(grads, self.inputs[0], backend.dropout_add(dy, saved[0], settings))
 
 
 @dataclass

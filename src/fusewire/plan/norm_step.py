@@ -1,6 +1,7 @@
 """A norm as a step: after a residual add and its dropout, and before products that alone read it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,10 +11,9 @@ from torch import Tensor
 from fusewire import kernels
 from fusewire.kernels import Backend
 from fusewire.kernels.operands import QuantizedTensor
-from fusewire.kernels.torch.dropout import draw_seed
 from fusewire.ops.norm import normalize
 from fusewire.ops.norm_autograd import NORM, gradient_dtypes
-from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
+from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad, seed_in
 from fusewire.quant.recipe import RECIPES
 from fusewire.runtime.tensors import in_dtype, promoted
 
@@ -95,6 +95,8 @@ class NormStep(Step):
     # Whether a later add reads `x`, and whether an earlier norm has saved the residual for backward.
     is_forked: bool = False
     residual_is_saved: bool = False
+    # A register for the dropout's seed.
+    carried: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.inputs = self.x, self.residual, self.weight, self.bias
@@ -147,7 +149,7 @@ class NormStep(Step):
         options = settings.options
         if settings.broadcast:
             x, residual = torch.broadcast_tensors(x, residual)
-        seed = draw_seed(x.device) if options[5] else None
+        seed = seed_in(registers, self.carried[0], x) if options[5] else None
         if settings.format is None:
             y, total, _, _ = backend.norm_fwd(x, residual, weight, bias, seed, *options, settings.dtype, None)
         else:
@@ -160,6 +162,12 @@ class NormStep(Step):
             return x, None, weight, bias, None
         registers[self.total] = total
         return (residual, x, weight, bias, None) if settings.keeps_terms else (total, None, weight, bias, seed)
+
+    def output_from(self, backend: Backend, settings: _Settings, saved: Sequence[Any]) -> Tensor:
+        """`y` once more, from what forward has saved."""
+        first, second, weight, bias, _ = saved
+        terms = (first, None) if second is None else (second, first)
+        return backend.norm_fwd(*terms, weight, bias, None, *settings.options[:5], 0.0, settings.dtype, None)[0]  # type: ignore[return-value]
 
     def backward(
         self, backend: Backend, settings: _Settings, saved: list[Any], grads: list[Any], last_use: bool

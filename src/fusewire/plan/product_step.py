@@ -4,13 +4,17 @@ import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from fusewire.kernels import Backend
 from fusewire.kernels.operands import Operand
+from fusewire.kernels.torch.dropout import draw_seed
 from fusewire.ops.mlp import MLP
 from fusewire.ops.products import Settings, refuse_higher_order, weights_of
 from fusewire.ops.projections import PROJECTIONS
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
 from fusewire.quant import recipe
+from fusewire.quant.weight import Adapter, Weight
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.tensors import as_rows, in_dtype
 
@@ -22,6 +26,23 @@ class _Settings(NamedTuple):
     keeps_input: bool
     input_shape: tuple[int, ...]
     output_shapes: list[tuple[int, ...]]
+    # Each adapter's dtype and dropout. Empty if no layer has an adapter.
+    adapters: list[Adapter]
+    inner_width: int
+
+
+def _adapter(lora_a: Meta | None, lora_b: Any, p: Any, dtype: torch.dtype, call: Call) -> Adapter:
+    """Without autocast, PEFT runs a float32 adapter in float32 beside a 16-bit layer."""
+    if lora_a is None:
+        return Adapter()
+    is_wider = call.autocast is None and lora_a.dtype is not dtype
+    if call.autocast is None and (lora_b.dtype is not lora_a.dtype or (is_wider and lora_a.dtype is not torch.float32)):
+        raise Misfit("its input and its adapter differ in dtype")
+    if not isinstance(p, (int, float)) or not 0 <= p <= 1:
+        raise Misfit(f"its adapter's dropout has a probability of {p}")
+    if call.is_composed and (p or is_wider):
+        raise Misfit("an adapter with dropout or in a wider dtype runs PEFT's code while it is compiled or traced")
+    return Adapter(lora_a.dtype if is_wider else None, float(p))
 
 
 @dataclass
@@ -33,11 +54,14 @@ class ProductStep(Step):
     # Registers for the 8-bit copy of `x` that a norm may have written, and for its copy in the autocast dtype.
     x8: int
     cast: int
-    # For each layer: the four registers of its `Weight`, and the places of its scale and precision among the scalars.
+    # For each layer: the four registers of its `Weight`, and the places of its three settings among the scalars.
     parameters: tuple[int, ...]
     scales: tuple[int, ...]
     precisions: tuple[int, ...]
+    dropouts: tuple[int, ...]
     outputs: tuple[int, ...]
+    # A register for the adapters' seeds, then one for each one's low-rank values.
+    carried: tuple[int, ...]
 
     def __post_init__(self) -> None:
         self.inputs, self.kept = (self.x, *self.parameters), (self.x, self.cast)
@@ -53,8 +77,11 @@ class ProductStep(Step):
         recipe.check(precision, call.like)
         dtype = call.autocast or x.dtype
         widths: list[int] = []
+        adapters: list[Adapter] = []
         for start in range(0, len(self.parameters), 4):
-            matrix, bias, lora_a, _ = tensors = [metas[register] for register in self.parameters[start : start + 4]]
+            matrix, bias, lora_a, lora_b = tensors = [
+                metas[register] for register in self.parameters[start : start + 4]
+            ]
             is_last = self.kind is not None and start + 4 == len(self.parameters)
             inputs = widths[0] if is_last else x.shape[-1]
             widths.append(outputs := matrix.shape[0] if matrix is not None and matrix.shape else 0)
@@ -64,8 +91,9 @@ class ProductStep(Step):
                 meta is not None and meta.shape != shape for meta, shape in zip(tensors, wanted, strict=True)
             ):
                 raise Misfit("its weights do not have the shapes that its input needs")
-            if call.autocast is None and any(meta is not None and meta.dtype != dtype for meta in tensors):
+            if call.autocast is None and any(meta is not None and meta.dtype != dtype for meta in tensors[:2]):
                 raise Misfit("its input and its weights differ in dtype")
+            adapters.append(_adapter(lora_a, lora_b, call.scalars[self.dropouts[start // 4]] or 0.0, dtype, call))
             if (
                 self.kind is not None
                 and len(self.scales) == 3
@@ -85,7 +113,18 @@ class ProductStep(Step):
         metas[self.cast] = Meta(x.shape, dtype, needs[0])
         products = Settings.of(self.kind or "identity", precision, dtype, needs)
         reads_input = self.kind is not None or any(need.matrix or need.lora_a for need in products.needs)
-        return _Settings(products, scales, needs, reads_input and self.operator.keeps_input(products), x.shape, shapes)  # type: ignore[arg-type]
+        keeps_input = reads_input and self.operator.keeps_input(products)
+        inner = 0 if self.kind is None else 2 * widths[0]
+        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters * any(self.scales), inner)  # type: ignore[arg-type]
+
+    def _weights(self, settings: _Settings, parameters: Any, seeds: Any, low_ranks: Any = (None,) * 3) -> list[Weight]:
+        if not settings.adapters:
+            return weights_of(parameters, settings.scales)
+        adapters = [
+            Adapter(dtype, p, seeds[index] if p else None, low_ranks[index])
+            for index, (dtype, p, _, _) in enumerate(settings.adapters)
+        ]
+        return weights_of(parameters, settings.scales, adapters)
 
     def forward(self, backend: Backend, settings: _Settings, registers: list[Any]) -> tuple[Any, ...]:
         x, products = registers[self.x], settings.products
@@ -94,10 +133,20 @@ class ProductStep(Step):
         x8 = registers[self.x8]
         operand = Operand(as_rows(x), x8 if x8 is not None and x8.values.dtype is products.recipe.fprop else None)
         parameters = self._parameters_in(registers)
-        outputs, saved = self.operator.fwd(backend, products, operand, weights_of(parameters, settings.scales))
+        seeds, *low_ranks = [registers[register] for register in self.carried]
+        if seeds is None and settings.adapters and any(adapter.p for adapter in settings.adapters):
+            # Two words each, so that every seed is aligned as the kernels were compiled for.
+            registers[self.carried[0]] = seeds = draw_seed(x.device, 2 * len(low_ranks)).view(-1, 2)[:, :1]
+        weights = self._weights(settings, parameters, seeds, low_ranks)
+        outputs, saved = self.operator.fwd(backend, products, operand, weights)
         for register, y, shape in zip(self.outputs, outputs, settings.output_shapes, strict=True):
-            registers[register] = y.resize_(shape)  # A view could not be changed in place by whoever reads it.
-        return x if settings.keeps_input else None, *parameters, *saved
+            # A view could not be changed in place by whoever reads it.
+            registers[register] = y if y is None else y.resize_(shape)
+        if settings.adapters:
+            found = saved[-5::2] if self.kind is None or len(weights) == 3 else (saved[-5], saved[-1])
+            for register, low_rank in zip(self.carried[1:], found, strict=False):
+                registers[register] = low_rank
+        return x if settings.keeps_input else None, *parameters, *saved, seeds
 
     def backward(
         self, backend: Backend, settings: _Settings, saved: list[Any], grads: list[Any], last_use: bool
@@ -108,15 +157,16 @@ class ProductStep(Step):
         if all(dy is None for dy in dys):
             return
         x, *parameters = saved[:count]
+        weights = self._weights(settings, parameters, saved.pop())
         if needs_reference_backward(dys):  # type: ignore[arg-type]
             refuse_higher_order(products.recipe.name)
             x = parameters[0].new_zeros(settings.input_shape, dtype=products.dtype) if x is None else x
             dx, *found = self.operator.formula_gradients(
-                products.kind, (x, *parameters), settings.scales, settings.needs, dys
+                products.kind, (x, *parameters), settings.scales, settings.needs, dys, [w.adapter for w in weights]
             )
         else:
             del saved[:count]
-            rows, weights = [dy if dy is None else as_rows(dy) for dy in dys], weights_of(parameters, settings.scales)
+            rows = [dy if dy is None else as_rows(dy) for dy in dys]
             dx, *found = self.operator.bwd(
                 backend, products, x if x is None else as_rows(x), weights, saved, rows, last_use
             )

@@ -21,7 +21,7 @@ from fusewire.runtime.tensors import Tensors, with_true_signs
 _is_compiling = torch.compiler.is_compiling
 
 
-class _Bound(NamedTuple):
+class Bound(NamedTuple):
     """A segment's steps with their settings for one kind of call."""
 
     steps: list[tuple[Step, Any]]
@@ -32,6 +32,7 @@ class _Bound(NamedTuple):
     needs: list[bool]
     # The places of the outputs that need none.
     constants: list[int]
+    metas: list[Any]
 
 
 class Segment:
@@ -41,23 +42,34 @@ class Segment:
     backward adds it at no cost.
     """
 
-    def __init__(self, steps: list[Step], registers: int, inputs: Sequence[int], results: Sequence[int]) -> None:
+    def __init__(
+        self,
+        steps: list[Step],
+        registers: int,
+        inputs: Sequence[int],
+        results: Sequence[int],
+        differentiates_twice: bool = True,
+    ) -> None:
         self.steps, self.inputs, self._registers, self._results = steps, tuple(inputs), registers, len(results)
         # A second derivative passes through what backward reads, so that must be an output of the node too.
         hidden = {register for step in steps for register in step.kept} - {0, *inputs, *results}
-        self.outputs = (*results, *sorted(hidden))
+        self.outputs = (*results, *sorted(hidden) * differentiates_twice)
         last_reader = {register: step for step in steps for register in (*step.inputs, getattr(step, "x8", 0))}
         self.spent = [
             [r for r, reader in last_reader.items() if reader is step and r not in self.outputs] for step in steps
         ]
+        # Two rare cases are left to the operators' own autograd: a norm of channels, and rotary tables that learn.
+        self._has_axis = any(isinstance(step, NormStep) and step.formula.axis is not None for step in steps)
+        self.tables = [register for step in steps if isinstance(step, RopeStep) for register in step.inputs[2:]]
         # The last kind of call and what was decided for it. The blocks of one step all make the same kind.
         self._last: tuple[Any, Any, Any] = None, None, None
         self._rehearsed: set[tuple[Any, ...]] = set()
 
     def __call__(self, tensors: tuple[Any, ...], scalars: tuple[Any, ...], modules: tuple[nn.Module, ...]) -> Any:
         """The results, or as a string why the model's own code must run."""
+        bound: Any
         if _is_compiling():
-            bound = self._bind(tensors, scalars, modules, is_watched=True)
+            bound = self.bind(tensors, scalars, modules, is_watched=True)
         elif needs_formula():
             return "torch.func, forward-mode autograd and torch.jit.trace need the model's own code"
         else:
@@ -70,19 +82,19 @@ class Segment:
             except (AttributeError, RuntimeError, TypeError):  # A nested tensor has no shape.
                 return "it was given something other than dense tensors"
             if bound is None:
-                self._last = key, is_alike, (bound := self._bind(tensors, scalars, modules, modes[3] > 0))
+                self._last = key, is_alike, (bound := self.bind(tensors, scalars, modules, modes[3] > 0))
                 self._rehearse(bound, tensors, scalars)
         if isinstance(bound, str):
             return bound
         if not bound.is_composed:
             outputs = _apply(self, bound, *tensors) if any(bound.needs) else self.forward(bound, tensors, None)
             return outputs[: self._results]
-        registers = self._filled(tensors)
+        registers = self.filled(tensors)
         for step, settings in bound.steps:
             step.compose(settings, registers)
         return [registers[register] for register in self.outputs[: self._results]]
 
-    def _rehearse(self, bound: _Bound | str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
+    def _rehearse(self, bound: Bound | str, tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:
         """Before the first call in these dtypes, start compiling the kernels of forward and of backward."""
         if isinstance(bound, str) or bound.is_composed or bound.backend != "triton":
             return
@@ -103,13 +115,16 @@ class Segment:
 
         warmup.rehearse(tensors[0].device, both_ways)
 
-    def _filled(self, values: Sequence[Any]) -> list[Any]:
+    def filled(self, values: Sequence[Any]) -> list[Any]:
         registers: list[Any] = [None] * self._registers
         for register, value in zip(self.inputs, values, strict=True):
             registers[register] = value
         return registers
 
-    def _bind(self, tensors: tuple[Any, ...], scalars: Any, modules: Any, is_watched: bool) -> _Bound | str:
+    def bind(
+        self, tensors: tuple[Any, ...], scalars: Any, modules: Any, is_watched: bool, may_emulate: bool = False
+    ) -> Bound | str:
+        """The reference back end composes the steps, unless it `may_emulate` the kernels."""
         like, grad_enabled = tensors[0], torch.is_grad_enabled()
         for tensor in (like, *[tensor for tensor in tensors if tensor is not None]):
             if not is_plain(tensor) or tensor.dtype not in backends.KERNEL_DTYPES or tensor.is_nested:
@@ -117,23 +132,24 @@ class Segment:
             if tensor.device != like.device or tensor.layout is not torch.strided:
                 return "its tensors are not all dense and on one device"
             is_watched = is_watched or type(tensor) not in PLAIN_TYPES or tensor.is_neg()
-        metas = self._filled(
+        metas = self.filled(
             [t if t is None else Meta(tuple(t.shape), t.dtype, grad_enabled and t.requires_grad) for t in tensors]
         )
-        call = Call(scalars, modules, backends.choose(like), autocast.active_dtype(like), like)
+        backend = backends.choose(like)
+        is_watched = is_watched or (backend == "reference" and not may_emulate) or self._has_axis
+        call = Call(scalars, modules, backend, autocast.active_dtype(like), like, is_watched)
         try:
             steps = [(step, step.bind(metas, call)) for step in self.steps]
         except Misfit as misfit:
             return misfit.args[0]
         needs = needs_grad(metas, range(self._registers))
-        for step in self.steps:  # Two rare cases are left to the operators' own autograd.
-            is_watched = is_watched or (isinstance(step, NormStep) and step.formula.axis is not None)
-            is_watched = is_watched or (isinstance(step, RopeStep) and (needs[step.inputs[2]] or needs[step.inputs[3]]))
+        if not is_watched and any(needs[table] for table in self.tables):
+            return self.bind(tensors, scalars, modules, is_watched=True)
         constants = [place for place, register in enumerate(self.outputs) if not needs[register]]
-        return _Bound(steps, call.backend, is_watched or call.backend == "reference", needs, constants)
+        return Bound(steps, backend, is_watched, needs, constants, metas)
 
-    def forward(self, bound: _Bound, tensors: Tensors, saved: list[Sequence[Any]] | None) -> Tensors:
-        backend, registers = kernels.load(bound.backend), self._filled(tensors)
+    def forward(self, bound: Bound, tensors: Tensors, saved: list[Sequence[Any]] | None) -> Tensors:
+        backend, registers = kernels.load(bound.backend), self.filled(tensors)
         with autocast.disabled(tensors[0]):  # type: ignore[arg-type]
             for (step, settings), spent in zip(bound.steps, self.spent, strict=True):
                 kept = step.forward(backend, settings, registers)
@@ -144,7 +160,7 @@ class Segment:
                     registers[register] = None
         return tuple([registers[register] for register in self.outputs])
 
-    def backward(self, bound: _Bound, saved: list[Any], counts: list[int], given: Tensors, last_use: bool) -> Tensors:
+    def backward(self, bound: Bound, saved: list[Any], counts: list[int], given: Tensors, last_use: bool) -> Tensors:
         backend = kernels.load("reference" if needs_reference_backward(given) else bound.backend)
         grads: list[Any] = [None] * self._registers
         for register, grad in zip(self.outputs, with_true_signs(given), strict=True):
@@ -159,7 +175,7 @@ class Segment:
 
 class FusedSegment(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, segment: Segment, bound: _Bound, *tensors: Tensor | None) -> Tensors:
+    def forward(ctx: Any, segment: Segment, bound: Bound, *tensors: Tensor | None) -> Tensors:
         saved: list[Sequence[Any]] = []
         outputs = segment.forward(bound, tensors, saved)
         ctx.kernels, ctx.plan = bound.backend, (segment, bound, list(map(len, saved)))

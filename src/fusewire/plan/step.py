@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.kernels import Backend
+from fusewire.kernels.torch.dropout import draw_seed
 
 
 class Misfit(Exception):
@@ -30,6 +31,8 @@ class Call(NamedTuple):
     autocast: torch.dtype | None
     # A tensor on the call's device.
     like: Tensor
+    # Whether the steps will run by `compose`.
+    is_composed: bool = False
 
 
 class Step:
@@ -42,6 +45,8 @@ class Step:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     kept: tuple[int, ...] = ()
+    # Small registers that it fills unless they are filled already: the seeds and such that a second forward pass needs.
+    carried: tuple[int, ...] = ()
 
     def bind(self, metas: list[Any], call: Call) -> Any:
         """Check the inputs' metas, and fill in the outputs'."""
@@ -67,3 +72,9 @@ def add_gradient(grads: list[Any], register: int, grad: Tensor | None) -> None:
 
 def needs_grad(metas: list[Any], registers: Sequence[int]) -> list[bool]:
     return [metas[register] is not None and metas[register].needs_grad for register in registers]
+
+
+def seed_in(registers: list[Any], register: int, like: Tensor) -> Tensor:
+    if registers[register] is None:
+        registers[register] = draw_seed(like.device)
+    return registers[register]

@@ -42,6 +42,8 @@ saved_tensor_hooks = _private("_autograd._top_saved_tensors_default_hooks", lamb
 # False inside a custom autograd function's forward.
 forward_gradients_enabled = _private("_is_fwd_grad_enabled", torch.is_grad_enabled)
 has_kernel = _private("_dispatch_has_kernel_for_dispatch_key", lambda name, key: "layer_norm" in name and "CUDA" in key)
+# A storage over memory that it does not own, from an address, a device and a size. Without it no graph is captured.
+borrow_storage = _private("_construct_storage_from_data_pointer", lambda *arguments: None)
 
 
 class _NeverAlike:

@@ -4,9 +4,11 @@ The model's own forward runs, so its shifting, scaling and averaging stay its ow
 off: it returns `DeferredLogits`, and runs when they meet a cross-entropy.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import threading
+import warnings
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -14,16 +16,22 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.ops.arguments import cast_input
-from fusewire.patching import state
+from fusewire.patching import state, unpadding
+from fusewire.patching.loss.labelled import LabelCount
 from fusewire.patching.loss.logits import WATCHING_GRADIENTS, DeferredLogits, HeadCall
-from fusewire.patching.match import layers
+from fusewire.patching.match import layers, libraries
 from fusewire.patching.state import Fusion, State
 from fusewire.runtime.backends import KERNEL_DTYPES
 from fusewire.runtime.guards import is_plain
-from fusewire.runtime.internals import saved_tensor_hooks
 
 _LABELS = ("labels", "targets", "target")
 _HEAD = "is a loss's head"
+# The tokens, the mask and the positions.
+_PLAIN_POSITIONS = 3
+_SHOWN = (
+    "this model reads its logits besides their loss, and in this call fusewire had dropped the padded positions:"
+    " later calls keep them, and fusewire.patch(model, unpad=False) keeps them from the start"
+)
 _LOSS_NAMES = {"loss_function", "cross_entropy", "CrossEntropyLoss"}
 
 
@@ -33,19 +41,17 @@ class _Deferring(threading.local):
         self.head: Any = None
         self.modes: tuple[Any, ...] = ()
         self.calls: list[HeadCall] = []
+        self.count: LabelCount | None = None
 
 
 _deferring = _Deferring()
 
 
-def _modes() -> tuple[Any, ...]:
-    """They differ inside a checkpoint, whose second run would come after the model's call, and not be put off."""
-    return torch.is_grad_enabled(), None if torch.compiler.is_compiling() else saved_tensor_hooks(True)
-
-
 class LossFusion(Fusion):
     label = "linear_cross_entropy"
     unused = "its forward was not called in the last step: the trainer, as TRL does, computes the loss in its own way"
+    # Whether its forward has been seen to compute the logits after all.
+    shows_logits = False
 
     def __init__(self, path: list[str], labels: str, position: int, builds_criterion: bool) -> None:
         self.builds_criterion = builds_criterion
@@ -60,8 +66,7 @@ class LossFusion(Fusion):
             chain.append(module := None if module is None else module._modules.get(name))
         return chain
 
-    def _refusal(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
+    def _refusal(self, module: nn.Module, labels: Any) -> str | None:
         if not module.training or labels is None:
             return "the loss is fused only in training mode with labels"
         if self.builds_criterion and torch.compiler.is_compiling():
@@ -82,27 +87,35 @@ class LossFusion(Fusion):
         return None
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self.note_call(refusal := self._refusal(module, args, kwargs))
+        labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
+        self.note_call(refusal := self._refusal(module, labels))
         if refusal is not None:
             return type(module).forward(module, *args, **kwargs)
-        previous = _deferring.head, _deferring.modes, _deferring.calls
+        is_compiling = torch.compiler.is_compiling()
+        previous = _deferring.head, _deferring.modes, _deferring.calls, _deferring.count
         calls: list[HeadCall] = []
-        _deferring.head, _deferring.modes, _deferring.calls = self._chain(module)[-1], _modes(), calls
+        _deferring.head, _deferring.modes, _deferring.calls = self._chain(module)[-1], unpadding.autograd_modes(), calls
+        skips_rows = not is_compiling and state.of(module).options.unpad is not False
+        _deferring.count = LabelCount(module, kwargs.get("shift_labels"), labels) if skips_rows else None
+        # Positional arguments may ask for anything.
+        is_unseen = not (is_compiling or self.shows_logits or len(args) > _PLAIN_POSITIONS)
         try:
-            outputs = _settled(type(module).forward(module, *args, **kwargs))
+            with unpadding.scoring(module, labels, kwargs) if is_unseen else contextlib.nullcontext() as scoring:
+                outputs = _settled(type(module).forward(module, *args, **kwargs))
         finally:
-            _deferring.head, _deferring.modes, _deferring.calls = previous
-        if not torch.compiler.is_compiling() and (not calls or any(call.is_computed for call in calls)):
+            _deferring.head, _deferring.modes, _deferring.calls, _deferring.count = previous
+        if not is_compiling and (not calls or any(call.is_computed for call in calls)):
             self.note_call("its forward does more with the logits than a cross-entropy")
+            self.shows_logits = True
+            if scoring is not None and scoring.has_dropped_padding and state.of(module).options.unpad is None:
+                warnings.warn(_SHOWN, stacklevel=2)
         for call in calls:
             call.close()
         return outputs
 
 
 def _has_only_sharding_hooks(head: nn.Module) -> bool:
-    is_sharded = any(base.__name__ == "FSDPModule" for base in type(head).__mro__)
-    hooks = len(head._forward_pre_hooks), len(head._forward_hooks), len(head._backward_hooks | head._backward_pre_hooks)
-    return is_sharded and hooks == (1, 1, 0) and not state.has_foreign_forward(head)
+    return libraries.is_sharded(head) and not libraries.has_users_hooks(head) and not state.has_foreign_forward(head)
 
 
 def _settled(value: Any) -> Any:
@@ -123,13 +136,13 @@ def _settled(value: Any) -> Any:
 
 
 def _deferred(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DeferredLogits | None:
-    if kwargs or _deferring.head is not head or _deferring.modes != _modes():
+    if kwargs or _deferring.head is not head or _deferring.modes != unpadding.autograd_modes():
         return None
     if len(args) != 1 or not is_plain(args[0]) or args[0].dtype not in KERNEL_DTYPES or args[0].is_nested:
         return None
     hidden = cast_input(args[0])  # Now, as the layer would.
     classes = head.out_features if isinstance(head, nn.Linear) else head.nf
-    _deferring.calls.append(call := HeadCall(head, hidden))
+    _deferring.calls.append(call := HeadCall(head, hidden, _deferring.count))
     return DeferredLogits(call, hidden, classes, hidden.dtype)
 
 
@@ -174,9 +187,9 @@ def match_all(states: dict[nn.Module, State]) -> None:
             head = module.get_submodule(path := f"{path}.modules_to_save.{head.active_adapters[0]}")
         if own.skipped or states[head].skipped:
             own.left = "its loss is not fused, since its head is skipped"
-        elif not layers.is_linear(head) or any(
-            state.has_foreign_forward(m) and not state.is_wrapped(m) for m in (head, module)
-        ):
+        elif state.has_foreign_forward(module) and not state.is_wrapped(module):
+            own.left = "its loss is not fused, since a trainer's own loss or an offload hook has replaced its forward"
+        elif not layers.is_linear(head) or (state.has_foreign_forward(head) and not state.is_wrapped(head)):
             own.left = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
         elif not _has_cross_entropy(module):
             own.left = "its loss is not fused, since its forward shows no cross-entropy"

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewire.ops.linear_loss import linear_cross_entropy
+from fusewire.patching.loss.labelled import LabelCount
 from fusewire.runtime import autocast
-from fusewire.runtime.internals import forward_gradients_enabled
+from fusewire.runtime.guards import needs_formula
+from fusewire.runtime.internals import dispatch_modes, forward_gradients_enabled
 
 _OPERATORS = (
     "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv floordiv pow rpow matmul rmatmul neg abs"
@@ -30,8 +32,8 @@ def version_of(tensor: Tensor) -> int | None:
 class HeadCall:
     """One postponed call of a head, shared by all that is derived from its logits."""
 
-    def __init__(self, head: nn.Module, hidden: Tensor) -> None:
-        self.head = head
+    def __init__(self, head: nn.Module, hidden: Tensor, count: LabelCount | None) -> None:
+        self.head, self.count = head, count
         self.version = version_of(hidden)
         self.autocast_dtype = autocast.active_dtype(hidden)
         self.grad_enabled = torch.is_grad_enabled()
@@ -184,9 +186,13 @@ class DeferredLogits:
         return self._derive(lambda x: x.tanh(), self._after is None, after=1.0)
 
     def _cross_entropy(self, target: Tensor, options: dict[str, Any]) -> Tensor:
-        scale = self._scale * (self._after or 1.0)
+        scale, count, rows = self._scale * (self._after or 1.0), self._call.count, None
+        if count is not None and options["reduction"] != "none" and not (needs_formula() or dispatch_modes()):
+            rows = count.rows(target, options["ignore_index"])
+            target = target if rows is None else target.index_select(0, rows)
 
         def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            hidden = hidden if rows is None else hidden.index_select(0, rows)
             if abs(scale - 1) > 1e-12:
                 hidden, bias = hidden * scale, None if bias is None else bias * scale
             return linear_cross_entropy(hidden, weight, target, linear_bias=bias, softcap=self._after, **options)

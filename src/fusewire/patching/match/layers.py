@@ -63,16 +63,26 @@ def is_unhindered(child: nn.Module, kind: type, forward: object) -> bool:
 
 
 def adapter_of(layer: Any) -> str | None:
-    """The name of a LoRA layer's adapter, if just one is active and a fused step can run it."""
-    children = layer._modules
-    active = [name for name in layer.active_adapters if name in children["lora_A"]._modules]
-    if layer.disable_adapters or layer.merged or len(active) != 1 or active[0] in layer.lora_variant:
+    """The name of a LoRA layer's one active adapter, "" if only its base runs, or None if PEFT's code must run."""
+    children, downs = layer._modules, layer._modules["lora_A"]._modules
+    if hindrance(base := children["base_layer"]) or not is_linear(base):
         return None
-    down, up, dropout = [children[part]._modules[active[0]] for part in ("lora_A", "lora_B", "lora_dropout")]
-    drops = type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or (dropout.training and dropout.p))
-    are_plain = all(type(part) is nn.Linear and tensor_of(part, "bias") is None for part in (down, up))
-    parts = children["base_layer"], down, up, dropout
-    return active[0] if are_plain and not drops and is_linear(parts[0]) and not any(map(hindrance, parts)) else None
+    active = [name for name in layer.active_adapters if name in downs]
+    if layer.disable_adapters or layer.merged or not active:
+        return None if layer.disable_adapters and layer.merged else ""  # PEFT unmerges a disabled layer as it runs.
+    if len(active) != 1 or (name := active[0]) in layer.lora_variant:
+        return None
+    down, up, dropout = downs[name], children["lora_B"]._modules[name], children["lora_dropout"]._modules[name]
+    if type(down) is not nn.Linear or type(up) is not nn.Linear or hindrance(down) or hindrance(up):
+        return None
+    drops_plainly = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.inplace)
+    has_bias = tensor_of(down, "bias") is not None or tensor_of(up, "bias") is not None
+    return name if drops_plainly and not has_bias and not hindrance(dropout) else None
+
+
+def dropout_of(layer: Any, adapter: str) -> float:
+    own = layer._modules["lora_dropout"]._modules[adapter].__dict__
+    return own.get("p", 0.0) if own["training"] else 0.0
 
 
 def global_hooks() -> bool:

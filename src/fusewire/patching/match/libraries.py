@@ -82,3 +82,52 @@ def function_behind(callee: object) -> Any:
     if isinstance(callee, nn.Module) and _is(forward, "kernels", "forward"):
         return inspect.getclosurevars(forward).nonlocals.get("func")  # type: ignore[arg-type]
     return callee
+
+
+def picks_attention(method: object) -> bool:
+    """transformers' lookup of the attention function that a config names."""
+    return isinstance(method, MethodType) and _is(method.__func__, "transformers", "get_interface")
+
+
+def is_sdpa(function: object) -> bool:
+    """transformers' default attention function, which hands its mask to torch's."""
+    return _is(function, "transformers", "sdpa_attention_forward")
+
+
+def is_from_transformers(value: object) -> bool:
+    """A user's subclass is not. FSDP2's, which only adds methods, is."""
+    kinds = [kind for kind in type(value).__mro__ if not kind.__name__.startswith("FSDP")]
+    return kinds[0].__module__.startswith("transformers.")
+
+
+def is_cache(kind: object) -> bool:
+    return isinstance(kind, type) and any(
+        b.__name__ == "Cache" and b.__module__.startswith("transformers.") for b in kind.__mro__
+    )
+
+
+def scores_labelled_rows(module: nn.Module, keywords: dict[str, Any]) -> bool:
+    """Whether this call goes to TRL's own head, which reads the hidden states only where a label is predicted."""
+    forward: Any = vars(module).get("forward")
+    while forward is not None:
+        forward = getattr(forward, "__func__", forward)
+        if _is(forward, "trl", "_fused_forward"):
+            return keywords.get("fused_lm_head") is True
+        if _is(forward, "trl", "_chunked_ce_forward"):
+            return True
+        forward = getattr(forward, "__wrapped__", None)
+    return False
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """FSDP2's two hooks only gather and free the weights."""
+    hooks = (
+        len(module._forward_pre_hooks),
+        len(module._forward_hooks),
+        len(module._backward_hooks) + len(module._backward_pre_hooks),
+    )
+    return any(hooks) and not (hooks == (1, 1, 0) and is_sharded(module))
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)

@@ -20,6 +20,7 @@ class Layer(NamedTuple):
     tensors: tuple[str | None, ...]
     scale: str | None
     precision: str
+    dropout: str | None
 
 
 class ModuleReader(CallReader):
@@ -110,7 +111,7 @@ class ModuleReader(CallReader):
             self.guard(
                 f"{self.constant(layers.adapter_of)}({callee.again}) is None", f"{name} has changed", required=False
             )
-            reason = "does not have exactly one plain LoRA adapter without dropout active"
+            reason = "runs PEFT's code, since it has several active adapters, a variant such as DoRA, or a hook inside"
         elif reason is None and norms.may_be_one(child):
             self.guard(
                 f"{self.constant(norms.find(child).fits)}({callee.again})", f"{name} has changed", required=False
@@ -130,7 +131,10 @@ class ModuleReader(CallReader):
             test = f"{self.constant(layers.adapter_of)}({module.again}) == {adapter!r}"
             self.guard(test, f"{module.path}'s adapter has been merged, hooked or switched off")
             return self.emit(
-                "linear_module", code, x, detail=self._layer(module, f"{module.code}._modules['base_layer']", adapter)
+                "linear_module",
+                code,
+                x,
+                detail=self._layer(module, f"{module.code}._modules['base_layer']", adapter or None),
             )
         if not norms.may_be_one(child):
             return None
@@ -149,4 +153,5 @@ class ModuleReader(CallReader):
         for part in ("lora_A", "lora_B"):
             tensors.append(adapter and f"{fetch}({module.code}._modules[{part!r}]._modules[{adapter!r}], 'weight')")
         scale = adapter and f"{module.code}.scaling[{adapter!r}]"
-        return Layer(module, tuple(tensors), scale, f"{self.constant(layers.precision_of)}({base})")
+        dropout = adapter and f"{self.constant(layers.dropout_of)}({module.code}, {adapter!r})"
+        return Layer(module, tuple(tensors), scale, f"{self.constant(layers.precision_of)}({base})", dropout)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewire.kernels.torch.linear import apply
 from fusewire.ops.products import MOST_WEIGHTS
 from fusewire.patching.match import layers, probe, smooth
-from fusewire.patching.match.graph import CASTS, ELEMENTWISE, PIECES, Known, Node, Uses, Value, walk
+from fusewire.patching.match.graph import CASTS, ELEMENTWISE, PIECES, Known, Node, Present, Uses, Value, walk
 from fusewire.patching.match.recording import Recording
 
 _KINDS = ("gelu", "gelu_tanh", "silu", "quick_gelu")
@@ -99,7 +99,8 @@ class Matcher:
         if [node.op for node in inner] != ["if", "dtype", "to", "merge", "merge"]:
             return last.args[0], []
         _, dtype, cast, then, otherwise = inner
-        hidden, casts = otherwise.args[0], []
+        hidden = otherwise.args[0]
+        casts: list[Node] = []
         for node in self.nodes[: self.nodes.index(last)]:
             casts += [node] * bool(node.reads() & {hidden.code}.union(*(other.writes() for other in casts)))
         is_harmless = (
@@ -196,7 +197,7 @@ def is_plain_add(node: Node) -> bool:
     return (
         node.op == "add"
         and len(node.args) == 2
-        and all(type(term) is Value and term.code[:2] == "_v" for term in node.args)
+        and all(type(term) in (Value, Present) and term.code[:2] == "_v" for term in node.args)
     )
 
 

@@ -17,7 +17,7 @@ from fusewire.plan.block_plan import Fused
 _numbers = itertools.count()
 
 
-def _tuple(codes: Any) -> str:
+def as_tuple(codes: Any) -> str:
     return f"({''.join(f'{code}, ' for code in codes)})"
 
 
@@ -37,7 +37,16 @@ class Writer:
         self._segments = 0
 
     def function(self, original: FunctionType, nodes: list[Node]) -> FunctionType:
-        """It takes the original's arguments. Tracebacks show its source."""
+        """It takes the original's arguments."""
+        first, *rest = inspect.signature(original, follow_wrapped=False).parameters.values()
+        bare = [p.replace(annotation=p.empty, default=p.empty) for p in (first.replace(name="m0"), *rest)]
+        function = self.compiled(str(inspect.Signature(bare))[1:-1], nodes, original.__qualname__)
+        function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+        function.__name__, function.__qualname__ = original.__name__, original.__qualname__
+        return function
+
+    def compiled(self, parameters: str, nodes: list[Node], name: str) -> FunctionType:
+        """Tracebacks show its source."""
         self._uses = Uses(nodes)
         # A generator reads its variables later than its node does.
         self._lasting = {name for node in walk(nodes) if node.op == "generator" for name in node.reads()}
@@ -47,16 +56,11 @@ class Writer:
             for part in node.parts
             if part.op == "norm" and len(part.args) == 1
         }
-        first, *rest = inspect.signature(original, follow_wrapped=False).parameters.values()
-        bare = [p.replace(annotation=p.empty, default=p.empty) for p in (first.replace(name="m0"), *rest)]
-        text = "\n".join([f"def planned{inspect.Signature(bare)}:", *_indented(self._lines(nodes, set())), ""])
-        file = f"<fusewire plan {next(_numbers)} of {original.__qualname__}>"
+        text = "\n".join([f"def planned({parameters}):", *_indented(self._lines(nodes, set())), ""])
+        file = f"<fusewire plan {next(_numbers)} of {name}>"
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
         exec(compile(text, file, "exec"), self._recording.constants)
-        function = self._recording.constants.pop("planned")
-        function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
-        function.__name__, function.__qualname__ = original.__name__, original.__qualname__
-        return function
+        return self._recording.constants.pop("planned")
 
     def _lines(self, nodes: list[Node], live: set[str]) -> list[str]:
         """`live` are the variables that are read after these nodes. The others are dropped after their last use."""
@@ -85,7 +89,7 @@ class Writer:
         results = [name for part in node.parts for name in part.targets if name in live]
         passed = [name for name in self._residuals(node) if name in live]
         builder = SegmentBuilder(self._recording, node, results + passed, self._normalized)
-        arguments = ", ".join(map(_tuple, (builder.tensors.values(), builder.scalars, builder.modules)))
+        arguments = ", ".join(map(as_tuple, (builder.tensors.values(), builder.scalars, builder.modules)))
         as_written = self._lines(_leaves(node), live)
         copies = [f"{name} = {name}.clone()" for name in builder.copied if name in results]
         return [

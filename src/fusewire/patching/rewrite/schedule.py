@@ -38,7 +38,7 @@ class Scheduler:
         for movable, group in itertools.groupby(self._nodes if nodes is None else nodes, _is_movable):
             run = list(group)
             if movable:
-                result += self._segments(_in_order(Matcher(run, self._uses, self._recording).fused()))
+                result += self._segments(in_order(Matcher(run, self._uses, self._recording).fused()))
             else:
                 for node in run:
                     node.branches = tuple(self.scheduled(branch) for branch in node.branches)
@@ -108,7 +108,7 @@ class Scheduler:
         return bool(others or first.scale or not first.module.path)
 
 
-def _in_order(nodes: list[Node]) -> list[Node]:
+def in_order(nodes: list[Node]) -> list[Node]:
     """A fused node has taken the place of one of its parts, so what it reads may have to move ahead of it."""
     writer = {name: node for node in nodes for name in node.writes()}
     ordered: dict[Node, None] = {}

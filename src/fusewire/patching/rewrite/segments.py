@@ -7,8 +7,9 @@ from fusewire.patching.match.graph import Node, Value
 from fusewire.patching.match.layers import tensor_of
 from fusewire.patching.match.patterns import common_owner
 from fusewire.patching.match.recording import Recording
+from fusewire.plan.attention_step import AttentionStep
 from fusewire.plan.block_plan import Fused
-from fusewire.plan.light_steps import AddStep, GateStep, RopeStep, ViewStep
+from fusewire.plan.light_steps import AddStep, DropoutStep, GateStep, RopeStep, SplitStep, ViewStep
 from fusewire.plan.norm_step import NormStep
 from fusewire.plan.product_step import ProductStep
 from fusewire.plan.segment import Segment
@@ -20,7 +21,14 @@ _MLP_LABELS = {("silu", 2): "silu_mlp", ("silu", 3): "swiglu_mlp"}
 class SegmentBuilder:
     """`results` are the variables that later code reads. `saved` are those that an earlier norm has saved."""
 
-    def __init__(self, recording: Recording, node: Node, results: list[str], saved: Collection[str]) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        node: Node,
+        results: list[str],
+        saved: Collection[str],
+        differentiates_twice: bool = True,
+    ) -> None:
         self._recording, self._nodes, self._changed, self._results, self._saved = (
             recording,
             node.parts,
@@ -41,7 +49,9 @@ class SegmentBuilder:
         for name in self.copied:
             if self._registers[name] in self.tensors:
                 self.tensors[self._registers[name]] += ".clone()"
-        self.segment = Segment(steps, self._count, list(self.tensors), [self._registers[name] for name in results])
+        self.segment = Segment(
+            steps, self._count, list(self.tensors), [self._registers[name] for name in results], differentiates_twice
+        )
 
     def _register(self, name: str | None = None) -> int:
         self._count += 1
@@ -80,13 +90,22 @@ class SegmentBuilder:
         if node.op in ("view", "reshape", "transpose"):
             sizes = self._scalar(f"({''.join(f'{size.code}, ' for size in node.args[1:])})")
             return ViewStep(node.op == "transpose", self._input(node.args[0]), self._register(node.targets[0]), sizes)
+        if node.op == "dropout":
+            x, p, training = node.args
+            probability = self._scalar(f"{p.code} if {training.code} else 0.0")
+            return DropoutStep(probability, (self._input(x),), (self._register(node.targets[0]),), (self._register(),))
         inputs, outputs = tuple(map(self._input, node.args)), tuple(map(self._register, node.targets))
+        if node.op == "attention":
+            dropout, scale = self._scalar(node.detail.dropout), self._scalar(node.detail.scale)
+            return AttentionStep(inputs, outputs, self._register(), dropout, scale, (self._register(),))
+        if node.op == "split":
+            return SplitStep(node.detail, inputs, outputs)
         if node.op == "products":
             kind, layers = node.detail
             parameters = tuple(self._fetched(code) for layer in layers for code in layer.tensors)
-            scales, precisions = (tuple(self._scalar(layer[place]) for layer in layers) for place in (2, 3))
-            x8 = self._copies8.get(node.args[0].code, 0)
-            return ProductStep(kind, inputs[0], x8, self._register(), parameters, scales, precisions, outputs)
+            places = (tuple(self._scalar(layer[place]) for layer in layers) for place in (2, 3, 4))
+            x8, carried = self._copies8.get(node.args[0].code, 0), tuple(self._register() for _ in (0, *layers))
+            return ProductStep(kind, inputs[0], x8, self._register(), parameters, *places, outputs, carried)  # type: ignore[call-arg]
         if node.op == "gate":
             module, weight, bias = self._norm_module(node.detail) if node.detail else (0, 0, 0)
             return GateStep(node.detail and node.detail[1], module, (inputs[0], weight, bias, (*inputs, 0)[1]), outputs)
@@ -103,6 +122,7 @@ class SegmentBuilder:
             options["feeds"] = self._scalar(readers[0].detail[1][0].precision)
         if rest:
             options |= {"residual": self._input(rest[0]), "total": self._register(total[0])}
+            options["carried"] = (self._register(),)
             options["residual_is_saved"] = rest[0].code in self._saved and rest[0].code not in self._changed
             options["dropout"] = self._scalar(f"{rest[1].code} if {rest[2].code} else 0.0" if rest[1:] else None)
         else:

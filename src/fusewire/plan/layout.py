@@ -1,0 +1,132 @@
+"""Where a batch's real tokens lie, and which of them attend to which."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewire.kernels import Backend
+
+# With few sequences the longest is taken to be this long, so that its true length makes no new graph.
+_FEW_SEQUENCES, _ASSUMED_LONGEST = 15, 2048
+
+
+class Layout(NamedTuple):
+    """A batch as a list of `tokens` rows: its real tokens in order, then zeros up to a round number.
+
+    Without `rows`, the list is the batch itself, padding and all.
+    """
+
+    batch: int
+    length: int
+    tokens: int
+    real: int
+    # The model's own attention mask. Without one, attention is `causal` or sees the whole row.
+    mask: Any
+    causal: bool
+    # Each row's place in the batch, and each place's row. Where there is none, -1.
+    rows: Any = None
+    places: Any = None
+    # If each token attends within its own sequence: their lengths, their boundaries on the device, a limit on the
+    # lengths, and how far a token sees to the left and to the right, or None for all the way.
+    lengths: tuple[int, ...] = ()
+    bounds: Any = None
+    longest: int = 0
+    window: tuple[int | None, int | None] = (None, None)
+
+    def packed(self, backend: Backend, x: Tensor) -> Tensor:
+        """From [batch, length, ...] to [1, tokens, ...]."""
+        return self._moved(backend, x, self.rows, (1, self.tokens))
+
+    def unpacked(self, backend: Backend, x: Tensor) -> Tensor:
+        """The other way, with zeros at the padded positions."""
+        return self._moved(backend, x, self.places, (self.batch, self.length))
+
+    def _moved(self, backend: Backend, x: Tensor, index: Tensor | None, leading: tuple[int, int]) -> Tensor:
+        first, second, *rest = x.shape
+        if index is None:
+            return x.reshape(*leading, *rest)
+        return backend.gather_rows(x.reshape(first * second, -1), index, x.new_empty((*leading, *rest)))
+
+
+def unchanged(batch: int, length: int, mask: Any, causal: bool) -> Layout:
+    return Layout(batch, length, batch * length, batch * length, mask, causal)
+
+
+@functools.lru_cache(maxsize=16)
+def of_full_rows(batch: int, length: int, causal: bool, tokens: int, device: torch.device) -> Layout:
+    layout = unchanged(batch, length, None, causal)._replace(tokens=tokens)
+    return _indexed(layout, torch.arange(batch * length, device="cpu"), [length] * batch, device)
+
+
+def of_mask(mask: Tensor, scored: Tensor | None, rounded: Callable[[int], int]) -> tuple[Layout | str, Tensor]:
+    """The layout without the padding, or why there is none; and on the CPU, which positions any token attends to.
+
+    `mask` is [batch, 1, length, length]. `scored` marks the positions whose results are read. The host waits for the
+    device once.
+    """
+    allowed, (batch, _, length, _) = mask[:, 0], mask.shape
+    as_bytes, own = allowed.view(torch.uint8), allowed.diagonal(0, 1, 2)
+    reach = as_bytes.sum(2, dtype=torch.int32), as_bytes.argmax(2), as_bytes.flip(2).argmax(2)
+    found = torch.stack([own, allowed.any(1), own if scored is None else scored, *reach]).cpu().flatten(1)
+    is_real, is_seen, is_scored = found[:3].bool()
+    if (is_seen > is_real).any():
+        return "a token attends to a position that does not attend to itself", is_seen
+    if (is_scored > is_real).any():
+        return "a label is predicted from a padded position", is_seen
+    places = is_real.nonzero()[:, 0]
+    if not len(places):
+        return "the batch has no token", is_seen
+    count, first, from_end = found[3:, places]
+    rank, row_start = is_real.cumsum(0) - 1, places - places % length
+    low, high = rank[row_start + first], rank[row_start + length - 1 - from_end]
+    lengths, left, right = _sequences(low, high) if torch.equal(count, high - low + 1) else ([], None, None)
+    window = (None, None) if left is None else (left, right)
+    layout = Layout(batch, length, rounded(len(places)), len(places), mask, right == 0, window=window)
+    return _indexed(layout, places, lengths, mask.device), is_seen
+
+
+def _sequences(low: Tensor, high: Tensor) -> tuple[list[int], int | None, int | None]:
+    """Token i sees the tokens from `low[i]` to `high[i]`. If that is a window in a sequence: their lengths, and it."""
+    token = torch.arange(len(low), device="cpu")
+    is_start = low == token
+    starts, number = is_start.nonzero()[:, 0], is_start.cumsum(0) - 1
+    ends = F.pad(starts[1:], (0, 1), value=len(low))
+    left, right = int((token - low).max()), int((high - token).max())
+    if not (
+        torch.equal(low, torch.maximum(starts[number], token - left))
+        and torch.equal(high, torch.minimum(ends[number] - 1, token + right))
+    ):
+        return [], None, None
+    lengths = (ends - starts).tolist()
+    whole = max(lengths) - 1
+    if left == whole and right in (0, whole):
+        return lengths, None, None if right else 0
+    return lengths, left, right
+
+
+def _indexed(layout: Layout, places: Tensor, lengths: list[int], device: torch.device) -> Layout:
+    bounds, longest, filler = [], 0, layout.tokens - layout.real
+    if lengths:
+        longest = _power_of_two(max(lengths))
+        longest = min(max(longest, _ASSUMED_LONGEST * (len(lengths) < _FEW_SEQUENCES)), layout.tokens)
+        # The filler is sequences too, so that attention writes its rows. Empty ones make the count round.
+        lengths = lengths + [longest] * (filler // longest) + [filler % longest]
+        bounds = [0, *itertools.accumulate(lengths)]
+        bounds += [layout.tokens] * (_power_of_two(max(len(bounds), 4)) - len(bounds))
+    parts = [layout.tokens, len(bounds), layout.batch * layout.length]
+    rows, boundaries, inverse = (indices := torch.full((sum(parts),), -1, dtype=torch.int32, device="cpu")).split(parts)
+    rows[: layout.real], boundaries[:] = places, boundaries.new_tensor(bounds)
+    inverse[places] = torch.arange(layout.real, dtype=torch.int32, device="cpu")
+    rows, boundaries, inverse = indices.to(device, non_blocking=True).split(parts)
+    return layout._replace(
+        rows=rows, places=inverse, lengths=tuple(filter(None, lengths)), bounds=boundaries, longest=longest
+    )
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

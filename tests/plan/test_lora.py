@@ -1,0 +1,113 @@
+"""LoRA as PEFT's users configure it."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import fusewire as fw
+from fusewire import kernels as back_ends
+from fusewire.bench.accuracy import relative_error
+from fusewire.kernels import torch as reference
+from fusewire.plan import product_step
+from tests.patching.autograd_graph import SEGMENT, node_names
+from tests.support import models, padding
+from tests.support.padding import assert_same_step, did, twins
+
+MLP = "base_model.model.model.layers.0.mlp"
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (70, 37), (2, 3, 2500), (0, 8)], ids=str)
+@pytest.mark.parametrize("adds", [False, True])
+def test_the_dropout_kernel_draws_the_references_mask(shape, adds, kernels):
+    x, addend = torch.randn(2, *shape, device=kernels.device)
+    seed, addend = torch.tensor([2**40 + 5], device=kernels.device), addend if adds else None
+    expected = reference.dropout_add(x, seed, 0.3, addend)
+    with kernels.proves_kernels_ran(bool(x.numel())):
+        torch.testing.assert_close(back_ends.load(kernels.name).dropout_add(x, seed, 0.3, addend), expected)
+
+
+class SeededDropout(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def forward(self, x):
+        return reference.dropout_add(x, self.seed, 0.4)
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_each_adapter_has_a_mask_of_its_own_in_both_directions(twice, kernels, monkeypatch):
+    model = padding.with_lora(models.language_model("llama"), lora_dropout=0.4).to(kernels.device)
+    plain, seeds = model.get_submodule(MLP), torch.randint(2**62, (6,), device=kernels.device)
+    patched, x, results = (
+        fw.patch(copy.deepcopy(plain)),
+        torch.randn(2, 5, 32, device=kernels.device).requires_grad_(),
+        [],
+    )
+    monkeypatch.setattr(product_step, "draw_seed", lambda device, count: seeds)
+    for layer, seed in zip((plain.gate_proj, plain.up_proj, plain.down_proj), seeds[::2], strict=True):
+        layer.lora_dropout["default"] = SeededDropout(seed)
+    for mlp in (patched, plain):
+        y, leaves = mlp(x), [x, *(weight for weight in mlp.parameters() if weight.requires_grad)]
+        gradients = torch.autograd.grad(y.sin().sum(), leaves, create_graph=twice)
+        results.append((y, *(torch.autograd.grad(gradients[0].square().sum(), leaves) if twice else gradients)))
+    assert max(map(relative_error, *results)) < 1e-5
+    assert node_names(results[0][0]) == [SEGMENT]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True},
+        {"rank_pattern": {"k_proj": 2, "up_proj": 9}, "alpha_pattern": {"k_proj": 1}},
+        {"target_modules": ["v_proj", "down_proj"]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_scales_and_ranks(settings, checkpoints, fastest):
+    model = models.language_model("llama")
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    patched, plain = twins(padding.with_lora(model, **settings), fastest.device)
+    assert_same_step(patched, plain, padding.batch(device=fastest.device))
+    assert did(patched, "unpad").startswith("dropped")
+    assert fw.explain(patched).fused[MLP] == "swiglu_mlp, LoRA"
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_float32_adapters_on_a_16_bit_base(autocast, fastest):
+    patched, plain = twins(padding.with_lora(models.language_model("llama").bfloat16()), fastest.device)
+    inputs = padding.batch(device=fastest.device)
+    exact = padding.flat(models.loss_and_gradients(copy.deepcopy(plain).float(), inputs))
+    with torch.autocast(fastest.device, torch.bfloat16, enabled=autocast):
+        ours, theirs = (models.loss_and_gradients(model, inputs) for model in (patched, plain))
+    assert {gradient.dtype for gradient in ours.values() if gradient is not None} == {torch.float32}
+    assert relative_error(padding.flat(ours), exact) <= 2 * relative_error(padding.flat(theirs), exact)
+    assert did(patched, "unpad").startswith("dropped")
+
+
+def test_a_reference_pass_with_the_adapters_off_stays_fused(fastest):
+    (patched, plain), inputs = (
+        twins(padding.with_lora(models.language_model("llama")), fastest.device),
+        padding.batch(device=fastest.device),
+    )
+    with torch.no_grad(), patched.disable_adapter(), plain.disable_adapter():
+        torch.testing.assert_close(patched(**inputs).loss, plain(**inputs).loss)
+        assert did(patched, "unpad").startswith("dropped")
+    assert_same_step(patched, plain, inputs)
+
+
+@pytest.mark.parametrize("variant", ["DoRA", "two adapters"])
+def test_other_variants_run_pefts_code_and_are_reported(variant, fastest):
+    model = padding.with_lora(models.language_model("llama"), use_dora=variant == "DoRA")
+    if variant == "two adapters":
+        model.add_adapter("second", peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+        model.base_model.set_adapter(["default", "second"])
+    patched, plain = twins(model, fastest.device)
+    assert_same_step(patched, plain, padding.batch(device=fastest.device))
+    assert "runs PEFT's code" in fw.explain(patched).left[MLP]
+    assert "runs PEFT's code" in did(patched, "unpad")
