@@ -94,6 +94,14 @@ def test_a_replay_matches_the_unpatched_model(lengths):
     assert graphs_of(model).counts == {"launched": 4, "captured": 4, "replayed": 4}
 
 
+def test_a_small_batch_stays_in_16_bits_and_says_so():
+    wide = {"hidden_size": 1280, "intermediate_size": 1280, "num_hidden_layers": 1}
+    both = pair(**wide)
+    fw.patch(both[0], precision="int8")
+    assert_alike(both)
+    assert "too few tokens" in fw.explain(both[0]).stepped_aside["model.layers.0.mlp.up_proj"]
+
+
 def test_large_activations_stay_out_of_backwards_graph(monkeypatch):
     monkeypatch.setattr(packed_block, "_MOST_BYTES_REPLAYED", 0)
     assert graphs_of(warmed()[0]).counts["replayed"] == 2

@@ -29,6 +29,27 @@ def test_the_dropout_kernel_draws_the_references_mask(shape, adds, kernels):
         torch.testing.assert_close(back_ends.load(kernels.name).dropout_add(x, seed, 0.3, addend), expected)
 
 
+@pytest.mark.parametrize(("rows", "width", "rank"), [(1, 3, 1), (300, 600, 16), (70, 130, 24), (5, 8, 80)])
+def test_the_products_through_a_dropout_keep_the_tolerance_rule(rows, width, rank, kernels):
+    def products(backend, x, dlow, addend, a):
+        return (
+            backend.dropped_fprop(x, a, seed, 0.3, 1.5),
+            backend.dropped_dgrad(dlow, a, seed, 0.3, None),
+            backend.dropped_dgrad(dlow, a, seed, 0.3, addend.clone()),
+            backend.dropped_wgrad(dlow, x, seed, 0.3),
+        )
+
+    inputs = [torch.randn(rows, size, device=kernels.device).half() for size in (width, rank, width)]
+    inputs.append(torch.randn(rank, width, device=kernels.device))
+    seed = torch.tensor([2**40 + 5], device=kernels.device)
+    with kernels.proves_kernels_ran(4):
+        found = products(back_ends.load(kernels.name), *inputs)
+    for ours, plain, exact in zip(
+        found, products(reference, *inputs), products(reference, *(x.double() for x in inputs)), strict=True
+    ):
+        assert relative_error(ours, exact) <= 2 * relative_error(plain, exact) + torch.finfo(torch.float16).eps
+
+
 class SeededDropout(nn.Module):
     def __init__(self, seed):
         super().__init__()

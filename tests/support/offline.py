@@ -88,8 +88,11 @@ def compile_options():
 
 def compile_unpadding():
     x, triton_backend = torch.zeros(9, 1000, dtype=torch.bfloat16), kernels.load("triton")
-    triton_backend.gather_rows(x, x[:, 0].int(), torch.empty_like(x))
-    triton_backend.dropout_add(x, x[0, :1].long(), 0.1, torch.empty_like(x))
+    triton_backend.gather_rows(x[None], x[:, 0].int(), torch.empty_like(x))
+    triton_backend.dropout_add(x, seed := x[0, :1].long(), 0.1, torch.empty_like(x))
+    low_rank = triton_backend.dropped_fprop(x, lora_a := torch.zeros(16, 1000), seed, 0.1, 2.0)
+    triton_backend.dropped_dgrad(low_rank, lora_a, seed, 0.1, torch.empty_like(x))
+    triton_backend.dropped_wgrad(low_rank, x, seed, 0.1)
 
 
 def compile_narrow_fp8():
@@ -122,7 +125,8 @@ def main(name, cases="all"):
         if (everything or spec.name in SAMPLED[place % 2]) and (has_fp8 or "fp8" not in spec.name)
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
-    jobs["unpadding and dropout"] = compile_unpadding
+    if everything or not place % 2:
+        jobs["unpadding and dropout"] = compile_unpadding
     if everything or place % 2:
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:

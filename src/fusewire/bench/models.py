@@ -28,6 +28,7 @@ class Recipe:
     learning_rate: float = 1e-4
     steps: int = 50
     poly_norm: bool = False
+    quantize_small: bool = False
     seed: int = 0
     # "causal" or "masked" language modelling, or "images".
     task: str = "causal"
@@ -113,7 +114,17 @@ PRESETS = {
         Recipe("polynorm-tiny", "llama", 8, 128, _LLAMA_TINY, learning_rate=1e-3, steps=30, poly_norm=True),
         Recipe("small", "llama", 8, 1024, _llama(1024, 2816, 8, 16, 16384, tied=True), _BF16, learning_rate=3e-4),
         # Short and wide, so that every layer of its blocks is large enough for 8 bits.
-        Recipe("learning", "llama", 4, 512, _LLAMA_WIDE, autocast=_BF16, learning_rate=4e-4, steps=1000),
+        Recipe(
+            "learning",
+            "llama",
+            4,
+            512,
+            _LLAMA_WIDE,
+            autocast=_BF16,
+            learning_rate=4e-4,
+            steps=1000,
+            quantize_small=True,
+        ),
         Recipe("gpt2", "gpt2", 16, 1024, {}, autocast=torch.float16),
         Recipe("vit-h", "vit", 96, 257, _VIT_H, autocast=_BF16, learning_rate=1e-5, task="images"),
         Recipe("bert-large", "bert", 64, 512, _BERT_LARGE, autocast=_BF16, task="masked", dropout=True),

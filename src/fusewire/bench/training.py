@@ -104,7 +104,8 @@ def train(
         "held_out_loss": held_out,
         "fused_modules": len(report.fused),
         "layers_in_8_bits": sum(
-            str(precision) in label for label in report.fused.values() if label.startswith("linear (")
+            label == f"linear ({precision})" and name not in report.stepped_aside
+            for name, label in report.fused.items()
         ),
         **kernels,
     }
@@ -122,7 +123,7 @@ def _set_up(contender: str, recipe: Recipe, device: torch.device, precision: str
     start = time.perf_counter()
     if is_ours(contender):
         options: dict[str, Any] = {"recompute": "auto"} if contender.startswith(RECOMPUTING) else {}
-        patch(model, precision=precision, **options)
+        patch(model, precision=precision, quantize_small=recipe.quantize_small, **options)
         if contender == COMPILED:
             training_peers.compile_blocks(model, recipe)
     else:

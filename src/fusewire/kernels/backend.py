@@ -58,8 +58,17 @@ class Backend(Protocol):
     def dropout_add(self, x: Tensor, seed: Tensor, p: float, addend: Tensor | None = None) -> Tensor:
         """`dropout(x) + addend`, with the mask of the norms' kernels. It may overwrite the addend."""
 
+    def dropped_fprop(self, x: Tensor, lora_a: Tensor, seed: Tensor, p: float, scale: float) -> Tensor:
+        """`scale · dropout(x) @ lora_a.T`, in the dtype of `x`."""
+
+    def dropped_dgrad(self, dlow_rank: Tensor, lora_a: Tensor, seed: Tensor, p: float, addend: Tensor | None) -> Tensor:
+        """`dropout(dlow_rank @ lora_a) + addend`. It may overwrite the addend."""
+
+    def dropped_wgrad(self, dlow_rank: Tensor, x: Tensor, seed: Tensor, p: float) -> Tensor:
+        """`dlow_rank.T @ dropout(x)`, in their dtype or in float32."""
+
     def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> Tensor:
-        """Fill the contiguous `out` with the rows `x[index]` of a matrix, and with zeros where the index is -1."""
+        """Fill the contiguous `out` with `x.flatten(0, 1)[index]`, and with zeros where the index is -1."""
 
     def gate_and_keep(
         self, kind: str, a: Tensor, b: Tensor

@@ -30,7 +30,7 @@ def patch(
     Its parameters, state-dict keys and classes stay as they are. A second call replaces the first.
 
     `precision` ("int8", "fp8" or "fp8-all") applies to the linear layers of the repeated blocks, in training
-    mode. Layers too small to gain stay in 16 bits unless `quantize_small`. With `fuse_loss`, a language model
+    mode. Layers and batches too small to gain stay in 16 bits unless `quantize_small`. With `fuse_loss`, a model
     in training mode that is given labels returns its loss without ever computing all its logits. `skip` takes
     glob patterns of module names, and leaves those modules and all inside them alone.
 

@@ -87,6 +87,8 @@ def report_on(model: nn.Module) -> Report:
             members.add(modules[name])
 
     stepped_aside = {}
+    stacks = [fusion for fusion in fusions.values() if isinstance(fusion, StackFusion) and fusion.avoided_8_bits]
+    in_16_bits = {inner for stack in stacks for block in stack.blocks for inner in block.modules()}
     compiled = [
         name for name, module in model.named_modules() if module._compiled_call_impl or name.endswith("._orig_mod")
     ]
@@ -97,6 +99,8 @@ def report_on(model: nn.Module) -> Report:
             reason = fusions[name].unused
         if reason is None and last_step and states[name].precision and not modules[name].training:
             reason = "8 bits apply in training mode only"
+        if reason is None and states[name].precision and modules[name] in in_16_bits:
+            reason = "the batch had too few tokens to gain from 8 bits; quantize_small=True uses them anyway"
         if reason:
             stepped_aside[name] = reason
     left = {

@@ -35,6 +35,7 @@ class StackFusion(Fusion):
         self.blocks, self.graphs = blocks, Graphs()
         # What unpadding, graphs and recomputing did in the last call in training mode.
         self.outcome: dict[str, str] = {}
+        self.avoided_8_bits = False
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not module.training or torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
@@ -51,7 +52,7 @@ class StackFusion(Fusion):
         finally:
             _current.call = previous
             call.resume_checkpoints()
-            self.outcome = call.outcome()
+            self.outcome, self.avoided_8_bits = call.outcome(), call.avoided_8_bits
 
 
 def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:

@@ -1,6 +1,7 @@
 """One call of a stack of blocks: what is decided at its first block, and the running of each."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ class StackCall:
         self._launched: str | None = None
         self._kept: Tensor | None = None
         self._ran: list[Run] = []
+        # Quantising the weights for so few tokens would take longer than it saves.
+        self.avoided_8_bits = False
         self._counts = graphs.counts.copy()
 
     def suspend_checkpoints(self) -> None:
@@ -101,7 +104,10 @@ class StackCall:
             if (table := self._table(tensors[place], layout, hidden)) is None:
                 return "its rotary tables learn, or do not lie position by position"
             tensors[place] = table
-        binding = plan.block.bind(tensors, fetched.scalars, fetched.modules, layout.tokens)  # type: ignore[union-attr]
+        scalars, is_small = fetched.scalars, self._is_small(layout.real)
+        if is_small and self._options.precision is not None and not self._options.quantize_small:
+            scalars, self.avoided_8_bits = tuple([None if type(s) is str else s for s in scalars]), True
+        binding = plan.block.bind(tensors, scalars, fetched.modules, layout.tokens)  # type: ignore[union-attr]
         if isinstance(binding, str):
             return binding
         if is_first and self._options.recompute == "auto" and torch.is_grad_enabled():
@@ -109,7 +115,7 @@ class StackCall:
         uses_flash, level = binding.has_flash and bool(layout.lengths), self.levels[block]
         if level is Level.PRODUCTS and not uses_flash:  # No other attention's results can be kept on their own.
             level = Level.ATTENTION
-        replays = self._launched is None and uses_flash and self._is_small(layout.real)
+        replays = self._launched is None and uses_flash and is_small
         run = Run(binding, layout, level if any(binding.bound.needs) else None, self._graphs if replays else None)
         self._ran.append(run)
         y, *heads = plan.block(run, tensors)  # type: ignore[union-attr]
@@ -141,8 +147,8 @@ class StackCall:
         self._plans = plans if libraries.is_from_transformers(self._owner) else {}  # type: ignore[assignment]
         if not self._options.graphs:
             self._launched = "graphs=False"
-        elif backends.choose(hidden) == "reference":
-            self._launched = "the reference back end is not captured"
+        elif backends.choose(hidden) == "reference" or torch.is_inference_mode_enabled():
+            self._launched = "neither the reference back end nor inference mode is captured"
         elif libraries.is_sharded(block):
             self._launched = "FSDP2 moves the weights in every step"
         return None
@@ -206,7 +212,7 @@ class StackCall:
 
     def _choose_levels(self, plan: PackedPlan, binding: Binding, hidden: Tensor) -> None:
         model = self._owner if self._scoring is None else self._scoring.model
-        gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad and p.grad is None)
+        gradients = sum([p.nbytes for p in _parameters_of(model) if p.requires_grad and p.grad is None])
         classes, width = getattr(self._owner.config, "vocab_size", 0), hidden.shape[2]  # type: ignore[union-attr]
         loss = recompute.loss_bytes(hidden.shape[0] * hidden.shape[1], width, classes, self._scoring is not None)
         free = recompute.free_bytes(hidden.device) - gradients - loss
@@ -250,6 +256,16 @@ def _plan_of(block: nn.Module, kind: CallKind) -> PackedPlan | str:
         return f"{getattr(own, 'name', 'a block')} is skipped or compiled, or its forward has been replaced"
     plan = fusion.packed_plan(block, kind)
     return f"in {own.name}, {plan}" if isinstance(plan, str) else plan
+
+
+def _parameters_of(model: nn.Module) -> Iterable[Tensor]:
+    """From the modules that a watched model has listed, since walking it takes longer than a small batch's block."""
+    watcher = getattr(state.of(model), "fusions", {}).get("train")
+    if watcher is None:
+        return model.parameters()
+    return {
+        id(p): p for module in watcher.outline.modules for p in module._parameters.values() if p is not None
+    }.values()
 
 
 def _is_fresh(cache: Any) -> bool:

@@ -1,7 +1,9 @@
 """Deciding what each module of a model gets, and deciding again when the model's structure changes."""
 
+import contextlib
 import itertools
 import operator
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -130,20 +132,29 @@ class _Outline:
     """A model's structure, in a form that is quick to compare."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
-        self._kinds = list(map(type, self._modules))
-        self._children = [dict(module._modules) for module in self._modules]
+        self.modules = list(root.modules())
+        self.members = frozenset(self.modules)
+        self._kinds = list(map(type, self.modules))
+        self._children = [dict(module._modules) for module in self.modules]
         # A trainer may give this one a forward of its own.
-        self.language_model = next(filter(_has_head, self._modules), None)
-        self._fused = [module for module in self._modules if "forward" in vars(module)]
+        self.language_model = next(filter(_has_head, self.modules), None)
+        self._fused = [module for module in self.modules if "forward" in vars(module)]
 
     def has_changed(self) -> bool:
         """The `kernels` package removes every instance's own forward when a model changes its mode."""
         return (
-            list(map(_children_of, self._modules)) != self._children
-            or list(map(type, self._modules)) != self._kinds
+            list(map(_children_of, self.modules)) != self._children
+            or list(map(type, self.modules)) != self._kinds
             or not all(map(operator.contains, map(vars, self._fused), itertools.repeat("forward")))
         )
+
+
+class _Checked(threading.local):
+    # Those inside a model that is being called, and has just been found unchanged.
+    modules: frozenset[nn.Module] = frozenset()
+
+
+_checked = _Checked()
 
 
 class _Watcher(Fusion):
@@ -156,13 +167,9 @@ class _Watcher(Fusion):
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._method == "_call_impl":
-            if not torch.compiler.is_compiling() and not getattr(module, "_is_replica", False):
-                catch_up(module)
-                model = self.outline.language_model
-                if model is not None and libraries.scores_labelled_rows(model, kwargs):
-                    with unpadding.scoring(model, kwargs.get("labels"), kwargs):
-                        return type(module)._call_impl(module, *args, **kwargs)
-            return type(module)._call_impl(module, *args, **kwargs)
+            if torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
+                return type(module)._call_impl(module, *args, **kwargs)
+            return self._call(module, args, kwargs)
         was_training, result = module.training, type(module).train(module, *args, **kwargs)
         if not catch_up(module) and module.training != was_training:
             # Now, because a compiled block cannot choose another plan.
@@ -173,6 +180,18 @@ class _Watcher(Fusion):
                 elif isinstance(fusion, StackFusion):
                     fusion.graphs.release()
         return result
+
+    def _call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = _checked.modules
+        if module not in outer and not catch_up(module):
+            _checked.modules = self.outline.members
+        model = self.outline.language_model
+        is_trls = model is not None and libraries.scores_labelled_rows(model, kwargs)
+        try:
+            with unpadding.scoring(model, kwargs.get("labels"), kwargs) if is_trls else contextlib.nullcontext():  # type: ignore[arg-type]
+                return type(module)._call_impl(module, *args, **kwargs)
+        finally:
+            _checked.modules = outer
 
 
 def catch_up(module: nn.Module) -> bool:

@@ -38,19 +38,16 @@ class Layout(NamedTuple):
     longest: int = 0
     window: tuple[int | None, int | None] = (None, None)
 
-    def packed(self, backend: Backend, x: Tensor) -> Tensor:
+    def packed(self, backend: Backend, x: Tensor, out: Tensor | None = None) -> Tensor:
         """From [batch, length, ...] to [1, tokens, ...]."""
-        return self._moved(backend, x, self.rows, (1, self.tokens))
+        if self.rows is None:
+            return x.reshape(1, self.tokens, *x.shape[2:])
+        return backend.gather_rows(x, self.rows, x.new_empty((1, self.tokens, *x.shape[2:])) if out is None else out)
 
     def unpacked(self, backend: Backend, x: Tensor) -> Tensor:
         """The other way, with zeros at the padded positions."""
-        return self._moved(backend, x, self.places, (self.batch, self.length))
-
-    def _moved(self, backend: Backend, x: Tensor, index: Tensor | None, leading: tuple[int, int]) -> Tensor:
-        first, second, *rest = x.shape
-        if index is None:
-            return x.reshape(*leading, *rest)
-        return backend.gather_rows(x.reshape(first * second, -1), index, x.new_empty((*leading, *rest)))
+        shape = self.batch, self.length, *x.shape[2:]
+        return x.reshape(shape) if self.rows is None else backend.gather_rows(x, self.places, x.new_empty(shape))
 
 
 def unchanged(batch: int, length: int, mask: Any, causal: bool) -> Layout:

@@ -4,6 +4,7 @@ Its input and its output keep the batch's shape. In between, padding is gone, ba
 forward did not keep, and both passes may be replayed from graphs.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -125,11 +126,11 @@ class PackedBlock:
         bound, layout = run.binding.bound, run.layout
         backend = kernels.load(bound.backend)
         with autocast.disabled(tensors[0]):
-            x = layout.packed(backend, tensors[0])
             if run.graphs is None:
+                x = layout.packed(backend, tensors[0])
                 outputs, *kept = self.passes.forward(backend, bound, (x, *tensors[1:]), layout, run.level)
             else:
-                outputs, kept = self._replay_forward(backend, run, x, tensors)
+                outputs, kept = self._replay_forward(backend, run, tensors)
             y, *heads = outputs
             y = layout.unpacked(backend, y) if layout.rows is not None else y.contiguous().resize_(tensors[0].shape)
             return (y, *[layout.unpacked(backend, each.transpose(1, 2)).transpose(1, 2) for each in heads]), kept
@@ -138,14 +139,13 @@ class PackedBlock:
         bound, layout = run.binding.bound, run.layout
         backend = kernels.load(bound.backend)
         dy, *heads = grads
-        dys = [None if dy is None else layout.packed(backend, dy)]
-        dys += [d if d is None else layout.packed(backend, d.transpose(1, 2)).transpose(1, 2) for d in heads]
+        heads = [d if d is None else layout.packed(backend, d.transpose(1, 2)).transpose(1, 2) for d in heads]
         with autocast.disabled(next(grad for grad in grads if grad is not None)):
             if run.graphs is None:
-                saved = kept[0] if last_use else list(kept[0])
-                dx, *rest = self._backward(backend, run, tensors, layout, saved, kept[1], dys, last_use)
+                saved, dy = kept[0] if last_use else list(kept[0]), dy if dy is None else layout.packed(backend, dy)
+                dx, *rest = self._backward(backend, run, tensors, layout, saved, kept[1], [dy, *heads], last_use)
             else:
-                dx, *rest = self._replay_backward(backend, run, tensors, kept, dys, last_use)
+                dx, *rest = self._replay_backward(backend, run, tensors, kept, [dy, *heads], last_use)
             return dx if dx is None else layout.unpacked(backend, dx), *rest
 
     def _backward(
@@ -162,6 +162,9 @@ class PackedBlock:
         spans = layout.bounds.shape, layout.longest, layout.causal, layout.window
         return run.binding, run.level, spans, *map(Tensor.data_ptr, weights), *map(Tensor.stride, weights)
 
+    def _shared(self, run: Run, tensors: Sequence[Any]) -> list[Tensor]:
+        return [run.layout.bounds, *[tensors[place] for place in self.tables]]
+
     def _with_tables(self, run: Run, tensors: Sequence[Any], bounds: Tensor, tables: Sequence[Tensor]) -> list[Any]:
         """The tensors and then the layout, with a graph's own copies of what changes from batch to batch."""
         given = [None, *tensors[1:], run.layout._replace(bounds=bounds)]
@@ -169,7 +172,7 @@ class PackedBlock:
             given[place] = table
         return given
 
-    def _replay_forward(self, backend: Backend, run: Run, x: Tensor, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def _replay_forward(self, backend: Backend, run: Run, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
         def forward(x: Tensor, bounds: Tensor, *tables: Tensor) -> tuple[list[Tensor], Any]:
             given = self._with_tables(run, tensors, bounds, tables)
             outputs, kept, counts = self.passes.forward(
@@ -178,8 +181,8 @@ class PackedBlock:
             pieces, contents = bundle.pieces_of(kept, given)
             return [*outputs, *pieces], (contents, counts)
 
-        inputs, count = [x, run.layout.bounds, *[tensors[place] for place in self.tables]], len(self.segment.outputs)
-        found, note = run.graphs.run(self._key(run, tensors), forward, inputs)  # type: ignore[union-attr]
+        x, count = functools.partial(run.layout.packed, backend, tensors[0]), len(self.segment.outputs)
+        found, note = run.graphs.run(self._key(run, tensors), forward, x, [], self._shared(run, tensors))  # type: ignore[union-attr]
         return found[:count], [torch.cat(list(found[count:])), *note] if found[count:] else []
 
     def _replay_backward(
@@ -193,11 +196,11 @@ class PackedBlock:
             found = self._backward(backend, run, given[:-1], given[-1], saved, counts, [dy, *dys[1:]], last_use)
             return [grad for grad in found if grad is not None], [grad is not None for grad in found]
 
-        inputs = [dys[0], activations, run.layout.bounds, *[tensors[place] for place in self.tables]]
-        if activations.nbytes > _MOST_BYTES_REPLAYED or any(dy is not None for dy in dys[1:]):
-            grads, are_given = backward(*inputs)
+        dy, shared = functools.partial(run.layout.packed, backend, dys[0]), self._shared(run, tensors)
+        if activations.nbytes > _MOST_BYTES_REPLAYED or any(head is not None for head in dys[1:]):
+            grads, are_given = backward(dys[0] if dys[0] is None else dy(), activations, *shared)
         else:
-            found, are_given = run.graphs.run((self._key(run, tensors), last_use), backward, inputs)  # type: ignore[union-attr]
+            found, are_given = run.graphs.run((self._key(run, tensors), last_use), backward, dy, [activations], shared)  # type: ignore[union-attr]
             # Unpacking copies the input's gradient. One launch copies the others.
             grads, weights = list(found[: are_given[0]]), list(found[are_given[0] :])
             grads += torch._foreach_mul(weights, 1) if weights else ()

@@ -1,9 +1,11 @@
 """How much of a block's forward pass is kept for backward, and how the rest comes back."""
 
 import enum
+import functools
 import itertools
 import math
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from fusewire.plan.segment import Bound, Segment
 # The share of the free memory that activations may fill. The rest is for the gaps between allocations.
 _USABLE = 0.8
 _LOSS_CHUNK = 4096
+_SECONDS = 2
 
 
 class Level(enum.IntEnum):
@@ -148,6 +151,14 @@ def free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         knows = hasattr(os, "sysconf") and "SC_AVPHYS_PAGES" in os.sysconf_names
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if knows else 0
-    (free, total), held = torch.cuda.mem_get_info(device), torch.cuda.memory_stats_as_nested_dict(device)
-    reserved, allocated = (held[kind]["all"]["current"] for kind in ("reserved_bytes", "allocated_bytes"))
-    return min(free + reserved, total * torch.cuda.get_per_process_memory_fraction(device)) - allocated
+    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
+    return (
+        _capacity(device, torch.cuda.get_per_process_memory_fraction(device), time.monotonic() // _SECONDS) - allocated
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _capacity(device: torch.device, fraction: float, period: float) -> float:
+    """What other processes leave to this one. The driver takes milliseconds to tell, so it is asked once a period."""
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + torch.cuda.memory_reserved(device), total * fraction)

@@ -54,22 +54,25 @@ class Weight(NamedTuple):
         y = F.linear(x, in_dtype(self.matrix, x.dtype), in_dtype(self.bias, x.dtype))
         if self.lora_a is None:
             return y
-        x = self._adapter_input(reference, x)
+        dtype, p, seed, _ = self.adapter
+        x = in_dtype(x, dtype or x.dtype)
+        x = reference.dropout_add(x, seed, p) if p else x
         low_rank = F.linear(x, in_dtype(self.lora_a, x.dtype)) * self.scale
         return in_dtype(y + F.linear(low_rank, in_dtype(self.lora_b, x.dtype)), y.dtype)
-
-    def _adapter_input(self, backend: Any, x: Tensor) -> Tensor:
-        dtype, p, seed, _ = self.adapter
-        x = x if dtype is None else x.to(dtype)
-        return backend.dropout_add(x, seed, p) if p else x
 
     def _scaled_product(self, a: Tensor, b: Tensor) -> Tensor:
         return a.new_empty((a.shape[0], b.shape[1])).addmm_(a, in_dtype(b, a.dtype), beta=0, alpha=self.scale)
 
-    def low_rank(self, backend: Backend, x: Tensor) -> Tensor | None:
-        if self.lora_a is None or self.adapter.low_rank is not None:
-            return self.adapter.low_rank
-        return self._scaled_product(self._adapter_input(backend, x), self.lora_a.t())
+    def _low_rank(self, backend: Backend, x: Tensor) -> Tensor:
+        dtype, p, seed, known = self.adapter
+        if known is not None:
+            return known
+        x = in_dtype(x, dtype or x.dtype)
+        return (
+            backend.dropped_fprop(x, self.lora_a, seed, p, self.scale)
+            if p
+            else self._scaled_product(x, self.lora_a.t())
+        )
 
     def fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
         """The output, then for backward: the matrix's amax if it was quantised, and the adapter's low-rank values."""
@@ -78,7 +81,7 @@ class Weight(NamedTuple):
         addend = None
         if lora_a is not None:
             # The large product adds to the adapter's. The other way round, the adapter would also read the output.
-            low_rank = self.low_rank(backend, x.wide)
+            low_rank = self._low_rank(backend, x.wide)
             addend = in_dtype(F.linear(low_rank, in_dtype(lora_b, low_rank.dtype)), dtype)
         if x.quantized is not None:
             # An amax per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
@@ -118,12 +121,14 @@ class Weight(NamedTuple):
     ) -> Tensor:
         """The input's gradient plus `addend`, which is overwritten."""
         if dlow_rank is not None:
-            lora_a, (wider, p, seed, _) = in_dtype(self.lora_a, dlow_rank.dtype), self.adapter
-            if addend is not None and not p and wider is None:
-                addend.addmm_(dlow_rank, lora_a)
+            wider, p, seed, _ = self.adapter
+            addend = addend if wider is None else in_dtype(addend, wider)
+            if p:
+                addend = backend.dropped_dgrad(dlow_rank, self.lora_a, seed, p, addend)
             else:
-                dx = in_dtype(torch.mm(dlow_rank, lora_a), dtype)
-                addend = backend.dropout_add(dx, seed, p, addend) if p else dx if addend is None else addend.add_(dx)
+                lora_a = in_dtype(self.lora_a, dlow_rank.dtype)
+                addend = torch.mm(dlow_rank, lora_a) if addend is None else addend.addmm_(dlow_rank, lora_a)
+            addend = in_dtype(addend, dtype)
         if dy.quantized is None:
             matrix = in_dtype(self.matrix, dtype)
             return torch.mm(dy.wide, matrix) if addend is None else addend.addmm_(dy.wide, matrix)
@@ -153,7 +158,12 @@ class Weight(NamedTuple):
                 dmatrix = _outer(backend, recipe, x, dy, matrix.shape[::-1], dtype, matrix.dtype).t()
         dlora_a = dlora_b = None
         if needs.lora_a:
-            dlora_a = _sum_over_rows(low_rank[1], self._adapter_input(backend, x.wide), self.lora_a.dtype)
+            (_, p, seed, _), wide, result = self.adapter, in_dtype(x.wide, low_rank[1].dtype), self.lora_a.dtype
+            dlora_a = (
+                in_dtype(backend.dropped_wgrad(low_rank[1], wide, seed, p), result)
+                if p
+                else _sum_over_rows(low_rank[1], wide, result)
+            )
         if needs.lora_b:
             dlora_b = _sum_over_rows(in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
         return dmatrix, dlora_a, dlora_b

@@ -1,6 +1,7 @@
 """Replaying pure functions of tensors from CUDA graphs."""
 
 import functools
+import operator
 import threading
 import warnings
 import weakref
@@ -32,7 +33,7 @@ def _borrowed(tensor: Tensor) -> Tensor:
 
 
 class Graphs:
-    """The graphs of one model. They own no tensor, so one pool the size of the largest serves them all."""
+    """The graphs of one model. They own neither inputs nor outputs, so one small pool serves them all."""
 
     def __init__(self) -> None:
         # How many calls were "replayed", "captured" and "launched" one by one, and why capturing has stopped.
@@ -44,21 +45,36 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
         self._pools: dict[Any, Any] = {}
+        # By their shapes: copies of tensors that many graphs read, and the tensors that they were last filled from.
+        self._shared: dict[Hashable, tuple[list[Tensor], Sequence[Tensor]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""
         return Graphs, ()
 
-    def run(self, key: Hashable, function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
-        """`function(*inputs)` gives tensors and a note about them. The tensors last only until the next call.
+    def run(
+        self,
+        key: Hashable,
+        function: Function,
+        first: Callable[..., Tensor],
+        others: list[Tensor],
+        shared: Sequence[Tensor],
+    ) -> tuple[Sequence[Tensor], Any]:
+        """`function(first(), *others, *shared)` gives tensors, which last only until the next call, and a note on them.
 
-        `key` stands for all else that it depends on. Its first call is launched as usual, which compiles its kernels.
+        `first(out)` writes into a graph's own memory. `shared` are small tensors that many calls in a row read.
+        `key` stands for all else that the function depends on. Its first call is launched, which compiles its kernels.
         """
-        stream = _current_stream(inputs[0].device)
+        stream = _current_stream(shared[0].device)
         graph = self._graphs.get(key := (key, stream))
         if graph is not None:
             self.counts["replayed"] += 1
-        elif key in self._seen and self.refusal is None and (graph := self._captured(function, inputs, stream)):
+            self._share(shared, stream)
+        elif (
+            key in self._seen
+            and self.refusal is None
+            and (graph := self._captured(function, [first(), *others], shared, stream))
+        ):
             self._graphs[key] = graph
             self.counts["captured"] += 1
             if len(self._graphs) == _MOST_GRAPHS:
@@ -68,17 +84,30 @@ class Graphs:
                 self._seen.clear()
             self._seen.add(key)
             self.counts["launched"] += 1
-            return function(*inputs)
-        torch._foreach_copy_(graph.inputs, list(inputs))
+            return function(first(), *others, *shared)
+        first(graph.inputs[0])
+        for own, tensor in zip(graph.inputs[1:], others, strict=True):
+            own.copy_(tensor)
         graph.graph.replay()
         return graph.outputs, graph.note
 
-    def _captured(self, function: Function, inputs: Sequence[Tensor], stream: Any) -> _Graph | None:
+    def _share(self, tensors: Sequence[Tensor], stream: Any) -> list[Tensor]:
+        key = stream, *[(tensor.shape, tensor.dtype) for tensor in tensors]
+        copies, sources = self._shared.get(key) or (list(map(torch.empty_like, tensors)), ())
+        if not sources or any(map(operator.is_not, sources, tensors)):
+            torch._foreach_copy_(copies, list(tensors))
+            self._shared[key] = copies, tensors
+        return copies
+
+    def _captured(
+        self, function: Function, inputs: Sequence[Tensor], shared: Sequence[Tensor], stream: Any
+    ) -> _Graph | None:
         _all_graphs().add(self)
         if stream not in self._pools:
             self._pools[stream] = torch.cuda.graph_pool_handle()
         try:
-            return _capture(function, inputs, self._pools[stream])
+            copies = self._share(shared, stream)
+            return _capture(lambda *own: function(*own, *copies), inputs, self._pools[stream])
         except RuntimeError as error:  # Running out of memory is one.
             self.refusal = f"a capture failed: {str(error).partition(chr(10))[0]}"
         self.release()

@@ -1,7 +1,7 @@
 """The cpu back end: the C++ in `csrc`, around torch's matrix products."""
 
 from fusewire.kernels.cpu.activations import activate, activate_backward
-from fusewire.kernels.cpu.dropout import dropout_add
+from fusewire.kernels.cpu.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.cpu.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.cpu.loss import softmax
 from fusewire.kernels.cpu.multi_tensor import adamw, clip, measure, update_scale, zero_if

@@ -1,6 +1,6 @@
 """The reference back end: the formulas in plain PyTorch, which are the specification and the fallback."""
 
-from fusewire.kernels.torch.dropout import dropout_add
+from fusewire.kernels.torch.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import (
     activate,

@@ -1,8 +1,11 @@
 """Dropout whose mask is a hash of (seed, row, column), so that backward stores only the seed."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from fusewire.kernels import adapters
 from fusewire.kernels.torch.hashing import WORD, mix, sequence
 from fusewire.runtime.tensors import widened
 
@@ -28,3 +31,8 @@ def drop(value: Tensor, seed: Tensor, width: int, p: float) -> Tensor:
 def dropout_add(x: Tensor, seed: Tensor, p: float, addend: Tensor | None = None) -> Tensor:
     y = drop(x.to(widened(x)), seed, x.shape[-1], p)
     return (y if addend is None else y + addend).to(x.dtype)
+
+
+dropped_fprop = functools.partial(adapters.dropped_fprop, dropout_add)
+dropped_dgrad = functools.partial(adapters.dropped_dgrad, dropout_add)
+dropped_wgrad = functools.partial(adapters.dropped_wgrad, dropout_add)

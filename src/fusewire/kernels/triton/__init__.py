@@ -1,5 +1,6 @@
 """The Triton back end."""
 
+from fusewire.kernels.triton.gemm.adapters import dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product
 from fusewire.kernels.triton.multi_tensor.launch import adamw, clip, measure, update_scale, zero_if
 from fusewire.kernels.triton.quantize.formats import dequantize, quantize_tensor, scaled

@@ -14,12 +14,15 @@ from fusewire.runtime.tensors import empty_like
 
 
 @triton.jit
-def drop(value, seed_ptr, row, column, threshold, scale):
-    seed = tl.load(seed_ptr)
+def is_kept(seed, row, column, threshold):
     key = mix(mix((row ^ seed).to(tl.uint32)) + (seed >> 32).to(tl.uint32))
-    bits = sequence(key, column)
+    return (sequence(key, column) >> 8).to(tl.int32) >= threshold
+
+
+@triton.jit
+def drop(value, seed_ptr, row, column, threshold, scale):
     # A product, as in torch, so that a dropped infinity still reaches the loss scaler as NaN.
-    return value * tl.where((bits >> 8).to(tl.int32) >= threshold, scale, 0.0)
+    return value * tl.where(is_kept(tl.load(seed_ptr), row, column, threshold), scale, 0.0)
 
 
 @kernel

@@ -21,5 +21,6 @@ _plan = functools.cache(functools.partial(flat_launch, _gather))
 
 
 def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> Tensor:
-    _plan(x.shape[1])(x.get_device(), index.shape[0], (x.contiguous(), index, out))
+    rows = index.numel()
+    _plan(out.numel() // rows)(x.get_device(), rows, (x.contiguous(), index, out))
     return out
