@@ -139,6 +139,11 @@ class _Outline:
         # A trainer may give this one a forward of its own.
         self.language_model = next(filter(_has_head, self.modules), None)
         self._fused = [module for module in self.modules if "forward" in vars(module)]
+        self._tables = [module._parameters for module in self.modules if module._parameters]
+
+    def parameters(self) -> Iterator[Any]:
+        """With repeats and Nones."""
+        return itertools.chain.from_iterable(map(dict.values, self._tables))
 
     def has_changed(self) -> bool:
         """The `kernels` package removes every instance's own forward when a model changes its mode."""

@@ -190,7 +190,7 @@ class PackedBlock:
     ) -> Any:
         activations, contents, counts = kept
 
-        def backward(dy: Tensor, activations: Tensor, bounds: Tensor, *tables: Tensor) -> tuple[list[Tensor], Any]:
+        def backward(dy: Any, activations: Tensor, bounds: Tensor, *tables: Tensor) -> tuple[list[Tensor], Any]:
             given = self._with_tables(run, tensors, bounds, tables)
             saved = bundle.values_in(activations, contents, given)
             found = self._backward(backend, run, given[:-1], given[-1], saved, counts, [dy, *dys[1:]], last_use)
