@@ -4,17 +4,28 @@ import math
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from fusewire.bench import accuracy
 from fusewire.bench.spec import as_tuple
-from tests.support.contract import SHAPE, assert_same_bits, every_spec, grads_for, is_sampled
+from fusewire.runtime import devices
+from tests.support.contract import (
+    SHAPE,
+    SPECS,
+    assert_same_bits,
+    assert_within_tolerance,
+    every_spec,
+    grads_for,
+    is_sampled,
+)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-@pytest.mark.parametrize("cases", ["sample", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
+@pytest.mark.parametrize("cases", ["sample", "all"])
+@pytest.mark.slow(when=lambda target, cases: cases == "all" or target in ("sm_70", "sm_80", "sm_86", "sm_100"))
 def test_compiles_for(target, cases):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -23,6 +34,13 @@ def test_compiles_for(target, cases):
         [sys.executable, "-m", "tests.support.offline", target, cases], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+@pytest.mark.parametrize("name", ["linear_gelu", "gemm_fast_gelu", "gelu_mlp"])
+def test_before_ampere_the_library_multiplies(name, triton_backend, monkeypatch):
+    monkeypatch.setattr(devices.Gpu, "has_fast_dot", False)
+    assert_within_tolerance(SPECS[name], SPECS[name].build(SHAPE, torch.float16, triton_backend.device), triton_backend)
+    assert "gemm" not in {launch.kernel.fn.__name__ for launch in triton_backend.launches}
 
 
 @every_spec
@@ -63,6 +81,18 @@ def test_side_stream_and_graph_capture_without_synchronising(spec, triton_backen
         tensor.data.mul_(1.5).add_(0.1)
     graph.replay()
     assert_same_bits(replayed, accuracy.evaluate(spec.fused, inputs, grads))
+
+
+@pytest.mark.gpu
+@every_spec
+def test_as_the_first_cuda_call_of_a_thread(spec, triton_backend):
+    inputs = spec.build((64, 24, 64), torch.bfloat16, "cuda")
+    # The allocator then has the outputs' memory at hand, and makes no call of its own that would bind a context.
+    expected, _ = (as_tuple(spec.fused(**inputs)) for _ in range(2))
+    del _
+    with ThreadPoolExecutor(1) as pool:
+        found = as_tuple(pool.submit(spec.fused, **inputs).result())
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

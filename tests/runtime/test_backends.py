@@ -51,5 +51,19 @@ def test_a_tensor_subclass_takes_the_reference():
 
 
 @pytest.mark.gpu
+def test_a_gpu_trains_without_a_c_compiler():
+    code = """
+import torch, fusewire as fw
+norm = fw.nn.RMSNorm(64).cuda()
+norm(torch.ones(4, 64, device="cuda")).sum().backward()
+fw.optim.AdamW(norm.parameters(), lr=0.5, weight_decay=0, max_grad_norm=1.0).step()
+print(f"{norm.weight.mean():.3f}")
+"""
+    done = run_python(code, CC="no-such-compiler")
+    assert done.stdout == "0.500\n", done.stderr
+    assert done.stderr.count("needs a C compiler") == 1
+
+
+@pytest.mark.gpu
 def test_gpu_tensors_choose_triton_unasked():
     assert backends.choose(torch.zeros(1, device="cuda")) == "triton"

@@ -46,6 +46,7 @@ def check(launch, tensors, scalars):
     assert direct.run is record, "the launch goes through Triton's wrapper"
     with (
         mock.patch.object(launch, "_compiled", mock.MagicMock(get=lambda key: direct, __contains__=lambda *_: True)),
+        mock.patch.object(launching, "_thread", SimpleNamespace(has_context=True)),
         mock.patch.object(launching, "_current_device", return_value=0),
         mock.patch.object(launching, "_current_stream", return_value="stream"),
     ):

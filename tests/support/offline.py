@@ -28,6 +28,11 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), devices.Gpu(90, 132, 32, 227 * 1024, has_descriptors=True)),
     "sm_100": (GPUTarget("cuda", 100, 32), devices.Gpu(100, 148, 32, 227 * 1024, has_descriptors=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Gpu(0, 304, 64, 64 * 1024)),
+    "sm_75": (GPUTarget("cuda", 75, 32), devices.Gpu(75, 40, 32, 64 * 1024)),
+    "sm_89": (GPUTarget("cuda", 89, 32), devices.Gpu(89, 58, 32, 99 * 1024)),
+    "sm_86": (GPUTarget("cuda", 86, 32), devices.Gpu(86, 82, 32, 99 * 1024)),
+    "sm_120": (GPUTarget("cuda", 120, 32), devices.Gpu(120, 170, 32, 99 * 1024, has_descriptors=True)),
+    "sm_70": (GPUTarget("cuda", 70, 32), devices.Gpu(70, 80, 32, 96 * 1024)),
 }
 
 
@@ -122,7 +127,8 @@ def main(name, cases="all"):
     jobs = {
         f"{spec.name} {shape}": functools.partial(compile_operator, spec, shape, features, dtype)
         for turn, spec in enumerate(all_specs().values(), first_turn)
-        if (everything or spec.name in SAMPLED[place % 2]) and (has_fp8 or "fp8" not in spec.name)
+        if everything or spec.name in SAMPLED[place % 2] or (spec.name == "linear_gelu" and not gpu.has_fast_dot)
+        if (has_fp8 or "fp8" not in spec.name) and (gpu.has_fast_dot or "int8" not in spec.name)
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
     if everything or not place % 2:
@@ -140,6 +146,9 @@ def main(name, cases="all"):
             assert all(k.metadata.enable_fp_fusion for k in compiled), f"{label} lost its fused multiply-adds"
             assert max(k.metadata.shared for k in compiled) <= gpu.shared_memory, (
                 f"{label} needs too much shared memory"
+            )
+            assert gpu.has_fast_dot or not any("tt.dot " in k.asm["ttir"] for k in compiled), (
+                f"{label} multiplies without tensor cores"
             )
             compiled.clear()
 

@@ -15,7 +15,7 @@ def info() -> None:
 
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in (torch.device("cpu"), *gpus):
-        print(f"{device} ({machine.device_name(device)}) uses {backends.describe(device.type)}")
+        print(f"{device} ({machine.device_name(device)}) uses {backends.describe(device.type, device.index or 0)}")
     if not gpus:
         cause = "torch sees no GPU" if torch.version.cuda or torch.version.hip else "this is a CPU build of torch"
         print(f"The triton back end is not active: {cause}")

@@ -1,20 +1,18 @@
 """Which back end serves a call."""
 
 import contextlib
-import importlib.util
 import os
 from collections.abc import Iterator
 
 import torch
 
-from fusewire.runtime import native
+from fusewire.runtime import native, toolchain
 
 NAMES = ("triton", "cpu", "reference")
 KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 
 # Triton reads this variable once, when it is imported, and so do we.
 INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 # Process-wide, not per thread: checkpointing reruns forward on autograd's own threads.
 _forced: str | None = os.environ.get("FUSEWIRE_BACKEND") or None
@@ -48,12 +46,14 @@ def forced() -> str | None:
     return _forced
 
 
-def why_not(name: str, device_type: str) -> str | None:
-    """Why a back end cannot serve tensors on this kind of device, or None if it can."""
+def why_not(name: str, device_type: str, index: int = 0) -> str | None:
+    """Why a back end cannot serve tensors on this device, or None if it can."""
     if name == "triton":
-        if not _HAS_TRITON:
-            return "Triton is not installed (it comes with CUDA and ROCm builds of torch)"
-        if device_type != "cuda" and not (INTERPRETING and device_type == "cpu"):
+        if device_type == "cuda":
+            return toolchain.problem(index)
+        if not toolchain.IS_INSTALLED:
+            return toolchain.MISSING
+        if not (INTERPRETING and device_type == "cpu"):
             return f"it needs GPU tensors, got {device_type} (TRITON_INTERPRET=1 lets it take CPU tensors, slowly)"
     elif name == "cpu":
         return native.problem if device_type == "cpu" else f"it needs CPU tensors, got {device_type}"
@@ -65,8 +65,13 @@ def choose(tensor: torch.Tensor, refusal: str | None = None) -> str:
     if _forced is None:
         if refusal is not None:
             return "reference"
+        if tensor.is_cuda:
+            if (problem := toolchain.problem(tensor.get_device())) is None:
+                return "triton"
+            if not torch.compiler.is_compiling():
+                toolchain.warn_once(problem)
         if not tensor.is_cpu:
-            return "triton" if tensor.is_cuda and _HAS_TRITON else "reference"
+            return "reference"
         if native.problem is None:
             return "cpu"
         native.check_cap()
@@ -74,7 +79,7 @@ def choose(tensor: torch.Tensor, refusal: str | None = None) -> str:
             native.warn_once()
         return "reference"
     if forced() != "reference":
-        reason = why_not(_forced, tensor.device.type) or refusal
+        reason = why_not(_forced, tensor.device.type, tensor.device.index or 0) or refusal
         if reason is not None:
             raise BackendError(f"the forced back end {_forced!r} cannot serve this call: {reason}")
     return _forced
@@ -85,12 +90,12 @@ def cpu_serves() -> bool:
     return native.problem is None and (_forced is None or _forced == "cpu")
 
 
-def describe(device_type: str) -> str:
-    """In words, what serves ordinary calls on this kind of device."""
+def describe(device_type: str, index: int = 0) -> str:
+    """In words, what serves ordinary calls on this device."""
     if forced() is not None:
         return f"the {_forced} back end (forced)"
     name = "triton" if device_type == "cuda" else "cpu"
-    reason = why_not(name, device_type)
+    reason = why_not(name, device_type, index)
     if reason is not None:
         return f"the reference, in plain PyTorch: {reason}"
     return f"the cpu back end ({native.instruction_set})" if name == "cpu" else f"the {name} back end"

@@ -20,6 +20,11 @@ class Gpu:
     has_descriptors: bool = False
 
     @property
+    def has_fast_dot(self) -> bool:
+        """Whether Triton multiplies on tensor cores. Before Ampere only the libraries do."""
+        return not 0 < self.capability < 80
+
+    @property
     def max_warps(self) -> int:
         return 1024 // self.warp_size
 

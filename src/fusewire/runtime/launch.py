@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Any, NamedTuple
@@ -21,6 +22,13 @@ _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device
 _current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -106,6 +114,10 @@ class Launch:
             self._start_compiling(key, device, tensors, scalars)
         if warmup.rehearsal.is_on:
             return
+        if self._described and not _thread.has_context:
+            # Encoding a descriptor needs the thread to have a CUDA context, which its first launch gives it.
+            torch.ones(1, device=device)
+            _thread.has_context = True
         direct = self._compiled.get(key)
         if direct is not None:
             run, settings, describe, packs = direct

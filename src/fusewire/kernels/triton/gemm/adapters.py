@@ -15,6 +15,7 @@ from torch import Tensor
 from fusewire.kernels import adapters
 from fusewire.kernels.torch.dropout import threshold_and_scale
 from fusewire.kernels.triton.rowwise.dropout import dropout_add, is_kept
+from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch, kernel
 
 _MOST_RANK = 64
@@ -99,7 +100,8 @@ def _plan(product: str, width: int, rank: int) -> tuple[Launch, _Config]:
 
 def _is_served(x: Tensor, width: int, rank: int) -> bool:
     """At higher ranks the library's products gain more than the dropped copy costs."""
-    return x.itemsize == 2 and 0 < rank <= _MOST_RANK and x.shape[0] > 0 and width > 0
+    has_dot = devices.gpu(x.get_device()).has_fast_dot
+    return x.itemsize == 2 and 0 < rank <= _MOST_RANK and min(x.shape[0], width) > 0 and has_dot
 
 
 def dropped_fprop(x: Tensor, lora_a: Tensor, seed: Tensor, p: float, scale: float) -> Tensor:

@@ -61,7 +61,8 @@ def linear_activation(
 ) -> tuple[Tensor, Tensor | None]:
     if not x.numel() or not weight.numel():
         return reference.linear_activation(kind, x, weight, bias, training)
-    if x.element_size() == 4 and x.shape[1] > _MOST_FLOAT32_TERMS:
+    is_long_float32 = x.element_size() == 4 and x.shape[1] > _MOST_FLOAT32_TERMS
+    if is_long_float32 or not devices.gpu(x.get_device()).has_fast_dot:
         return _activated(kind, F.linear(x, weight, bias), training)
     x, bias = x.contiguous(), dense(bias)
     if not training:
@@ -101,7 +102,7 @@ def _linear_activation(
 def dact_product(
     dy: Tensor, weight: Tensor, dact: Tensor, bias: Tensor | None, overwrite: bool
 ) -> tuple[Tensor, Tensor | None]:
-    if not dy.numel() or not weight.numel() or dy.element_size() == 4:
+    if not dy.numel() or not weight.numel() or dy.element_size() == 4 or not devices.gpu(dy.get_device()).has_fast_dot:
         results = activate_backward("dact", dy @ weight, dact, None, None, wide=True, bias=bias, overwrite_grad=True)
         return results.first.wide, results.dbias  # type: ignore[return-value]
     dact = dact.contiguous()
