@@ -21,7 +21,7 @@ rows = [{"anchor": name, "positive": text} for name, text in documented(options.
 train, held_out = Dataset.from_list(rows[32:]), Dataset.from_list(rows[:32])
 
 model = SentenceTransformer(options.model)
-fw.patch(model)
+fw.patch(model, unpad=True)
 
 with tempfile.TemporaryDirectory() as folder:
     arguments = SentenceTransformerTrainingArguments(

@@ -1,6 +1,6 @@
 """What a backward graph shows of the fusions that ran."""
 
-SEGMENT = "FusedSegmentBackward"
+SEGMENT, BLOCK = "FusedSegmentBackward", "FusedBlockBackward"
 
 
 def node_names(tensor):

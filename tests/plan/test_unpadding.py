@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusewire as fw
+from fusewire import kernels as back_ends
 from fusewire.bench.accuracy import relative_error
 from fusewire.patching.loss import logits
 from fusewire.plan import layout
@@ -248,3 +249,13 @@ def test_a_wrong_option_is_named(option, error):
     with pytest.raises(error, match=f"{next(iter(option))} must be"):
         fw.patch(model := models.language_model("llama"), **option)
     assert not fw.explain(model).fused
+
+
+@pytest.mark.parametrize("row", [(1,), (37,), (3, 8), (5000,)], ids=str)
+def test_the_gather_writes_zeros_where_there_is_no_row(row, triton_backend):
+    x = torch.randn(4, 3, *row, device=triton_backend.device).transpose(0, 1)
+    index = torch.tensor([11, -1, 0, 5, 5, -1, 7], dtype=torch.int32, device=x.device)
+    with triton_backend.proves_kernels_ran():
+        found = back_ends.load("triton").gather_rows(x, index, x.new_full((1, 7, *row), torch.nan))
+    expected = torch.cat([x.flatten(0, 1), x.new_zeros(1, *row)])[index.long()]
+    assert torch.equal(found[0], expected)

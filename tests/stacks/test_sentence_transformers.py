@@ -21,7 +21,8 @@ slow = pytest.mark.slow
         pytest.param("qwen3", "lasttoken", "ranking", marks=slow),
     ],
 )
-def test_trainer(family, pooling, loss, tmp_path):
+@pytest.mark.parametrize("unpad", [pytest.param(None, marks=slow), True])
+def test_trainer(family, pooling, loss, unpad, tmp_path):
     st, datasets = map(pytest.importorskip, ("sentence_transformers", "datasets"))
     from sentence_transformers.sentence_transformer import losses, modules
 
@@ -35,7 +36,8 @@ def test_trainer(family, pooling, loss, tmp_path):
         return losses.MatryoshkaLoss(model, ranking, [32, 8]) if loss == "matryoshka" else ranking
 
     def make_trainer(patch):
-        model = patch(st.SentenceTransformer(modules=[modules.Transformer(folder), modules.Pooling(32, pooling)]))
+        model = st.SentenceTransformer(modules=[modules.Transformer(folder), modules.Pooling(32, pooling)])
+        patch(model, unpad=unpad)
         return st.SentenceTransformerTrainer(
             model,
             st.SentenceTransformerTrainingArguments(tmp_path, **ARGUMENTS),
@@ -45,3 +47,4 @@ def test_trainer(family, pooling, loss, tmp_path):
 
     run = assert_trains_alike(make_trainer, in_graph=loss != "cached")
     assert run.was_padded("anchor_attention_mask", "positive_attention_mask")
+    assert run.dropped_padding() == bool(unpad)

@@ -56,7 +56,6 @@ TRAINERS_LORA, USERS_LORA = "by the trainer", "before the patch"
         pytest.param({"lora": USERS_LORA}, marks=slow),
         pytest.param({"gradient_checkpointing": False, "loss_type": "dft", "learning_rate": 5.0}, marks=slow),
         pytest.param({"neftune_noise_alpha": 5.0}, marks=slow),
-        # The loss is then computed from logits, which TRL asks for without labels.
         pytest.param({"label_smoothing_factor": 0.1}, marks=slow),
     ],
     ids=str,
@@ -65,6 +64,7 @@ TRAINERS_LORA, USERS_LORA = "by the trainer", "before the patch"
 def test_sft_on_padded_rows(settings, trainers):
     run = assert_trains_alike(trainers("SFT", COMPLETIONS, **settings))
     assert run.was_padded("attention_mask")
+    assert run.dropped_padding()
     assert {"entropy", "mean_token_accuracy", "grad_norm"} <= run.logs[0].keys()
 
 
@@ -73,7 +73,7 @@ def test_sft_in_its_default_mixed_precision(lora, trainers):
     """accelerate then wraps TRL's `forward`, which wraps ours."""
     mixed, exact = (trainers("SFT", COMPLETIONS, lora, bf16=bf16) for bf16 in (True, False))
     run = assert_trains_alike(mixed, in_float32=exact)
-    assert run.was_padded("attention_mask")
+    assert run.dropped_padding()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_sft_on_packed_rows(settings, trainers):
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA, pytest.param(USERS_LORA, marks=slow)])
 def test_dpo(lora, trainers):
     run = assert_trains_alike(trainers("DPO", PREFERENCES, lora))
-    assert run.was_padded("attention_mask")
+    assert run.dropped_padding(), run.reports[-1].last_step
     assert run.logs[-2]["rewards/margins"] != 0
 
 
@@ -110,4 +110,5 @@ def test_grpo(lora, trainers):
     sampling["generation_kwargs"] = {"sequence_bias": [[[1], 3.0]]}
     run = assert_trains_alike(trainers("GRPO", PROMPTS, lora, {"reward_funcs": mean_token}, beta=0.1, **sampling))
     assert run.was_padded("prompt_mask", "completion_mask")
+    assert run.dropped_padding(), run.reports[-1].last_step
     assert run.logs[-2]["kl"] > 0

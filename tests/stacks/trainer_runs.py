@@ -9,7 +9,7 @@ import transformers
 
 import fusewire as fw
 from fusewire.bench import accuracy
-from tests.patching.autograd_graph import segments_behind
+from tests.patching.autograd_graph import BLOCK, SEGMENT, node_names
 from tests.support import models
 
 STEPS, _TOLERANCE = 3, 1e-4
@@ -66,17 +66,20 @@ class Run:
     def was_padded(self, *masks):
         return all(any(not batch[mask].all() for batch in self.batches) for mask in masks)
 
+    def dropped_padding(self):
+        return any(report.last_step["unpad"].startswith("dropped") for report in self.reports)
+
 
 def _train(make_trainer, patched):
     transformers.set_seed(0)
-    trainer = make_trainer(fw.patch if patched else lambda model: model)
+    trainer = make_trainer(fw.patch if patched else lambda model, **options: model)
     run, compute_loss, training_step = Run(), trainer.compute_loss, trainer.training_step
 
     def watched_loss(model, inputs, *arguments, **options):
         batch, loss = dict(inputs), compute_loss(model, inputs, *arguments, **options)
         if model.training:
             run.batches.append(batch)
-            run.segments.append(segments_behind(loss))
+            run.segments.append(sum(name in (SEGMENT, BLOCK) for name in node_names(loss)))
         return loss
 
     def watched_step(*arguments):
