@@ -1,6 +1,8 @@
 import copy
+import functools
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -98,6 +100,26 @@ def test_clipping_is_folded_in(max_norm, backend):
     assert_close((ours, optimizer.grad_norm), (theirs, norms[-1]))
 
 
+def test_a_clipping_norm_of_zero_means_no_clipping(backend):
+    ours, theirs = parameters(backend.device), parameters(backend.device)
+    run(fw.optim.AdamW(ours, 0.01, eps=1e-2, max_grad_norm=0), ours, 2)
+    run(torch.optim.AdamW(theirs, 0.01, eps=1e-2), theirs, 2)
+    assert_close(ours, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("name", ["lr", "weight_decay", "max_grad_norm"])
+def test_a_setting_in_a_cpu_tensor_is_not_frozen_into_a_graph(name):
+    params = parameters("cuda")
+    optimizer = fw.optim.AdamW(params, **{name: torch.tensor(0.01)})
+    run(optimizer, params, 1)
+    before = snapshot(optimizer)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match=f"^{name} is a tensor on cpu"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
 def test_stable_adamw_follows_its_formula(backend):
     params = parameters(backend.device)
     optimizer = fw.optim.StableAdamW(params, 0.01, (0.9, 0.99), 1e-6, 0.1)
@@ -187,6 +209,56 @@ def test_no_pointer_goes_stale(change, backend):
         return params
 
     assert_close(train(fw.optim.AdamW), train(torch.optim.AdamW))
+
+
+@pytest.mark.parametrize("name", ["parameter", "exp_avg", "max_exp_avg_sq"])
+def test_a_tensor_that_is_transposed_where_it_lies(name, backend):
+    def train(optimizer_class):
+        params = parameters(backend.device, shapes=[(3,), (12, 12)])
+        optimizer = optimizer_class(params, 0.1, amsgrad=True)
+        for step in range(3):
+            run(optimizer, params, 1, first=step)
+            tensor = optimizer.state[params[1]].get(name, params[1])
+            tensor.data = tensor.data.t()
+        return params
+
+    # torch's own default on a GPU takes a parameter and its state to lie alike.
+    assert_close(train(fw.optim.AdamW), train(functools.partial(torch.optim.AdamW, foreach=False)))
+
+
+def test_memory_that_the_owner_has_let_go_of_is_freed(backend):
+    (param,) = params = parameters(backend.device, shapes=[(40,)])
+    optimizer = fw.optim.AdamW(params, amsgrad=True)
+    run(optimizer, params, 2)
+    memory = [weakref.ref(tensor.untyped_storage()) for tensor in (param, *optimizer.state[param].values())]
+    assert all(storage() is not None for storage in memory)
+    param.data = param.data.clone()
+    optimizer.state[param] = {key: value.clone() for key, value in optimizer.state[param].items()}
+    assert [storage() for storage in memory] == [None] * 5
+
+
+@pytest.mark.gpu
+def test_offloading_frees_the_gpu_and_training_goes_on():
+    def move(optimizer, param, device):
+        param.grad, param.data = None, param.data.to(device)
+        for key in ("exp_avg", "exp_avg_sq"):
+            optimizer.state[param][key] = optimizer.state[param][key].to(device)
+
+    def train(optimizer_class):
+        params = parameters("cuda", shapes=[(4096, 4096)])
+        optimizer = optimizer_class(params, 0.1)
+        run(optimizer, params, 2)
+        params[0].grad = None
+        before = torch.cuda.memory_allocated()
+        move(optimizer, params[0], "cpu")
+        freed = before - torch.cuda.memory_allocated()
+        move(optimizer, params[0], "cuda")
+        run(optimizer, params, 1, first=2)
+        return params, freed
+
+    found, freed = train(fw.optim.AdamW)
+    assert freed >= 192 * 2**20
+    assert_close(found, train(torch.optim.AdamW)[0])
 
 
 def test_a_step_moves_the_version_counter(backend):

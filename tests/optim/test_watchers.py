@@ -24,9 +24,9 @@ def _route(request, monkeypatch):
 def test_moved_memory_is_noticed():
     tensors = [torch.zeros(3), torch.zeros(0), torch.zeros(2)]
     unchanged = watchers.watch_addresses(tensors)
-    assert unchanged()
+    assert unchanged(tensors)
     tensors[2].data = tensors[2].clone()
-    assert not unchanged()
+    assert not unchanged(tensors)
 
 
 def test_other_forms_are_noticed():
@@ -35,4 +35,5 @@ def test_other_forms_are_noticed():
     assert same([x, torch.ones(3, 3)])
     assert not any(same([x, other]) for other in (x.T, x[:2], x.half(), x.to_sparse(), torch.nn.Parameter(x)))
     assert not same([x, torch._neg_view(x)])
+    assert not same([x, 1.0])
     assert not same([x])

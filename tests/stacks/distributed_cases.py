@@ -13,13 +13,13 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fusewire as fw
-from tests.support import architectures, models
+from tests.support import architectures, models, padding
 
 DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("WORLD_SIZE") == "1" else "cpu"
 # A large epsilon keeps Adam from turning rounding noise in a gradient of zero into a whole step.
@@ -66,6 +66,13 @@ def assert_trains_like(plain, model, loss_tolerance=1e-5, weight_tolerance=2e-5,
     assert not report.stepped_aside, report
 
 
+def assert_same_gradients(plain, model, batch):
+    """Every rank has the same batch."""
+    found, expected = (list(models.loss_and_gradients(each, batch).values()) for each in (model, plain))
+    found = [value.full_tensor() if isinstance(value, DTensor) else value for value in found]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+
+
 def sharded(model, *others, **options):
     options["mesh"] = init_device_mesh(DEVICE, (dist.get_world_size(),))
     for module in (*model.model.layers, *others, model):
@@ -103,6 +110,39 @@ def fsdp_in_16_and_8_bits():
     for precision, tolerance in ((None, 2e-3), ("int8", 5e-3)):
         model = sharded(fw.patch(fresh(), precision=precision, quantize_small=True), mp_policy=policy)
         assert_trains_like(fresh(), model, tolerance, 0.03)
+
+
+def fsdp_with_float16_outputs_and_a_head_of_its_own():
+    """The sum of these tokens' losses is beyond float16."""
+    ids = torch.randint(99, (2048, 9), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    batch = {"input_ids": ids, "labels": ids, "num_items_in_batch": 2048 * 8}
+    plain, model = fresh(num_hidden_layers=1), fw.patch(fresh(num_hidden_layers=1))
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.float16))
+    assert_same_gradients(plain, sharded(model), batch)
+    assert not fw.explain(model).stepped_aside
+
+
+def fsdp_with_offloading():
+    policy = CPUOffloadPolicy(pin_memory=DEVICE == "cuda")
+    model = sharded(fw.patch(fresh()), offload_policy=policy)
+    optimizer, plain = ours(model), fresh()
+    torch.testing.assert_close(train(model, range(3), optimizer, split=True), train(plain, range(3)), rtol=1e-5, atol=0)
+    for parameter, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert parameter.to_local().is_cpu
+        shard = expected.detach().cpu().chunk(dist.get_world_size())[dist.get_rank()]
+        torch.testing.assert_close(parameter.detach().to_local(), shard, rtol=0, atol=2e-5)
+
+
+def padded_batches_with_checkpointing():
+    for wrap in (DistributedDataParallel, sharded):
+        plain, model = fresh(), fw.patch(fresh())
+        model.gradient_checkpointing_enable()
+        wrapped = wrap(model)
+        for rows in (padding.RIGHT, ("1100000", "1111111")):
+            assert_same_gradients(plain, wrapped, padding.batch(rows, DEVICE))
+            dropped = "".join(rows).count("0")
+            assert padding.did(model, "unpad") == f"dropped {dropped} of {len(''.join(rows))} positions"
 
 
 def fsdp_patched_on_the_meta_device():
@@ -148,6 +188,9 @@ CASES = (
     fsdp_with_tied_embeddings_and_checkpointing,
     fsdp_with_a_head_of_its_own_patched_afterwards,
     fsdp_in_16_and_8_bits,
+    fsdp_with_float16_outputs_and_a_head_of_its_own,
+    fsdp_with_offloading,
+    padded_batches_with_checkpointing,
     fsdp_patched_on_the_meta_device,
     saving_a_checkpoint,
     tensor_parallelism,

@@ -11,7 +11,7 @@ from fusewire.amp.functional import Rules, update_scale
 from fusewire.ops import multi_tensor
 from fusewire.ops.multi_tensor import batches
 from fusewire.ops.multi_tensor.statistics import on_device
-from fusewire.optim import AdamW
+from fusewire.optim import AdamW, partitioning
 from fusewire.runtime import checks
 
 _TORCH_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
@@ -27,7 +27,7 @@ class GradScaler(torch.amp.GradScaler):
 
     The scale shrinks after `backoff_interval` overflows in a row, and never below `min_scale`. fusewire's
     optimizers unscale and check within their own step. An optimizer that cannot take `found_inf` costs one
-    synchronisation. Under FSDP2, an overflow on one rank skips the step on all.
+    synchronisation. Under FSDP2, an overflow on one rank skips the step on all. FSDP1 needs its own scaler.
     """
 
     def __init__(
@@ -55,7 +55,10 @@ class GradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        grads = [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if partitioning.is_fsdp1(params):
+            partitioning.check_scaler(self)
+        grads = [param.grad for param in params if param.grad is not None]
         if not batches.is_uniform(grads):
             grads = [grad._values() if grad.is_sparse else grad for grad in grads]
         split = batches.split("gradients", batches.distinct(grads))

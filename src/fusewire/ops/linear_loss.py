@@ -65,7 +65,8 @@ def linear_cross_entropy(
 ) -> Tensor | tuple[Tensor, ...]:
     """`F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target)`, a chunk of rows at a time.
 
-    `target` has `input`'s leading dimensions. `weight` is per class, and `ignore_index=None` means -100.
+    `target` has `input`'s leading dimensions, and its class indices may lie on another device, as under `device_map`.
+    `weight` is per class, and `ignore_index=None` means -100.
     `softcap` turns the logits into `softcap * tanh(logits / softcap)`, and `temperature` then divides them.
     Class probabilities as the target, and a `linear_weight` of more dimensions, are computed from whole logits.
 
@@ -99,6 +100,8 @@ def linear_cross_entropy(
     if return_stats and target.is_floating_point():
         raise ValueError("return_stats must be False when target holds probabilities, got True")
 
+    if target.device != x.device:
+        target = target.to(x.device)
     tensors = (x, linear_weight, linear_bias, target, weight)
     options = (ignored, smoothing, softcap, temperature, return_stats)
     if extra or target.is_floating_point():
@@ -124,7 +127,7 @@ def _check_target(target: Tensor, x: Tensor, classes: int, extra: tuple[int, ...
         raise TypeError(f"target must be a dense tensor of class indices or probabilities, got {target.dtype}")
     if target.shape != (*x.shape[:-1], *extra):
         raise ValueError(f"target must have shape {(*x.shape[:-1], *extra)}, got {tuple(target.shape)}")
-    if target.device != x.device:
+    if target.is_meta and not x.is_meta:
         raise ValueError(f"target must be on {x.device} like input, got {target.device}")
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusewire.kernels.adamw_work import Guard, Settings
+from fusewire.kernels.adamw_work import Guard, Settings, Slots
 from fusewire.ops import multi_tensor
 from fusewire.ops.multi_tensor import batches, statistics
 from fusewire.ops.multi_tensor.statistics import on_device
-from fusewire.optim import validation
+from fusewire.optim import partitioning, validation
 from fusewire.optim.binding import Binding
 from fusewire.runtime import warmup
 
@@ -25,13 +25,15 @@ class AdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW`'s update and state dict, with unscaling, the overflow check and clipping folded in.
 
     With `max_grad_norm`, the gradients of all groups are clipped together, and a step whose norm is not
-    finite is skipped. A skipped step changes nothing. The gradients themselves are only read.
+    finite is skipped. 0 means no clipping. A skipped step changes nothing. The gradients themselves are only read.
     `stochastic_rounding` keeps the small updates of bfloat16 parameters and moments, on average.
     `foreach`, `capturable` and `fused` change nothing.
+
+    Under FSDP1, DeepSpeed's ZeRO and `ZeroRedundancyOptimizer`, `max_grad_norm` raises, and names their own clipping.
     """
 
-    _step_supports_amp_scaling = True
     _stable = False
+    _wrapper: partitioning.Wrapper | None = None
 
     def __init__(
         self,
@@ -73,11 +75,18 @@ class AdamW(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's gradient norm, unscaled and before clipping, on the device."""
-        return None if self._statistics is None else self._statistics[0].sqrt()
+        """The last step's gradient norm, unscaled and before clipping, on the device. None if it saw only a part."""
+        return None if self._statistics is None or self._wrapper else self._statistics[0].sqrt()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """FSDP1's scaler shares an overflow between the ranks only where it does the unscaling itself."""
+        return not partitioning.is_fsdp1(param for group in self.param_groups for param in group["params"])
 
     def _checked_max_norm(self) -> float | None:
-        return None if self.max_grad_norm is None else validation.norm_limit("max_grad_norm", self.max_grad_norm)
+        if self.max_grad_norm is None:
+            return None
+        return validation.norm_limit("max_grad_norm", self.max_grad_norm) or None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -124,10 +133,16 @@ class AdamW(torch.optim.Optimizer):
         if not params:
             return
         is_first = self._binding is None
-        if self._binding is None or not self._binding.fits(self, params, grads):
+        tensors = None if self._binding is None else self._binding.unchanged_tensors(self, params, grads)
+        if tensors is None:
+            self._wrapper = partitioning.wrapper_of_this_step(params)
+        if self._wrapper is not None:
+            partitioning.check_step(self._wrapper, max_norm, self._stable)
+        if self._binding is None or tensors is None:
             self._binding = Binding(self, params, grads, places)
+            tensors = self._binding.tensors(self)
         split = self._binding.gradients(grads)
-        update = functools.partial(self._update, split, self._binding, groups, max_norm)
+        update = functools.partial(self._update, split, self._binding.slots(tensors), groups, max_norm)
         # Only launches may write in a rehearsal, and one rank must not reduce twice where another does once.
         if is_first and all(batch.backend.NAME == "triton" and batch.sharding is None for batch in split):
             warmup.rehearse(params[0].device, update)
@@ -135,7 +150,7 @@ class AdamW(torch.optim.Optimizer):
         batches.mark_changed(params)
 
     def _update(
-        self, split: list[batches.Batch], binding: Binding, groups: list[Settings], max_norm: float | None
+        self, split: list[batches.Batch], all_slots: list[Slots], groups: list[Settings], max_norm: float | None
     ) -> None:
         # Scalers hand these two over as attributes.
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -143,7 +158,7 @@ class AdamW(torch.optim.Optimizer):
         guarded = scale is not None or found_inf is not None or max_norm is not None
         measured = multi_tensor.measure(split, scale, divide=True) if guarded else None
         parts = []
-        for batch, slots in zip(split, binding.slots, strict=True):
+        for batch, slots in zip(split, all_slots, strict=True):
             device = batch.tensors[0].device
             flags = (
                 None if flag is None else on_device(batches.local(flag), device)

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from fusewire.ops.multi_tensor.batches import Batch, local
 from fusewire.optim.validation import MOMENTS, check_state
 from fusewire.runtime import backends, checks
 
-_KEYS = ("step", *MOMENTS)
+_get_step, _get_first, _get_second, _get_largest = map(operator.itemgetter, ("step", *MOMENTS))
 
 
 def _in_layout_of(param: Tensor, tensor: Tensor) -> Tensor:
@@ -29,7 +29,10 @@ def _in_layout_of(param: Tensor, tensor: Tensor) -> Tensor:
 
 
 class Binding:
-    """The parameters that have gradients."""
+    """The parameters that have gradients.
+
+    It holds no moment and no alias of a parameter, so that memory is freed as soon as its owner moves them away.
+    """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, params: list[Tensor], grads: list[Tensor], places: Sequence[int]
@@ -40,64 +43,79 @@ class Binding:
         amsgrad = [bool(groups[group_of[place]]["amsgrad"]) for place in places]
         if len(batches.distinct(params)) != len(params):
             raise ValueError("params must name each parameter once, even a tied one")
-        self._batches = batches.split("params", [param.detach() for param in params])
+        split = batches.split("params", [param.detach() for param in params])
         for param, grad, place, wanted in zip(params, grads, places, amsgrad, strict=True):
             _check_gradient(param, grad)
             check_state(f"the state of params[{place}]", optimizer.state.get(param, {}), param, wanted)
+        for param, wanted in zip(params, amsgrad, strict=True):
+            _ready_state(optimizer.state[param], param, wanted)
 
-        self._states = [
-            _ready_state(optimizer.state[param], param, wanted) for param, wanted in zip(params, amsgrad, strict=True)
+        self._batches = [batch._replace(tensors=()) for batch in split]
+        self._sizes = [tables.pack(map(Tensor.numel, batch.tensors)) for batch in split]
+        # What `Slots` holds besides tensors.
+        self._facts: list[tuple[list[int], list[int], list[int], dict[str, Any]]] = [
+            (
+                [group_of[places[i]] for i in batch.places],
+                [places[i] for i in batch.places],
+                [params[i].numel() for i in batch.places],
+                {},
+            )
+            for batch in split
         ]
-        self._amsgrad_states = list(itertools.compress(self._states, amsgrad))
-        self._all_states = list(optimizer.state.values())
-        self.slots = []
-        for batch in self._batches:
-            steps, firsts, seconds, largests = (
-                [local(self._states[i].get(key)) for i in batch.places] for key in _KEYS
-            )
-            self.slots.append(
-                Slots(
-                    list(batch.tensors),
-                    firsts,
-                    seconds,
-                    [tensor if amsgrad[i] else None for tensor, i in zip(largests, batch.places, strict=True)],
-                    steps,
-                    [group_of[places[i]] for i in batch.places],
-                    [places[i] for i in batch.places],
-                    [params[i].numel() for i in batch.places],
-                )
-            )
-        shards = [local(param) for param in params]
-        self._shards = shards if any(map(operator.is_not, shards, params)) else None
-        self._held = list(self._state_tensors())
+        # From here on the parameters lie batch after batch, so that a batch is a slice.
+        order = [i for batch in split for i in batch.places]
+        self._ordered, self._amsgrad = [params[i] for i in order], [amsgrad[i] for i in order]
+        self._owners = list(optimizer.state)
+        position = {id(owner): index for index, owner in enumerate(self._owners)}
+        self._positions = [position[id(param)] for param in self._ordered]
+        self._is_sharded = any(batch.sharding is not None for batch in split)
         self._settings = self._settings_of(optimizer)
-        self._same_addresses = watchers.watch_addresses([*shards, *map(local, self._held)])
-        self._same_forms = watchers.watch_forms(grads)
+        tensors = self.tensors(optimizer)
+        self._same_addresses, self._same_forms = watchers.watch_addresses(tensors), watchers.watch_forms(tensors)
+        self._same_gradient_forms = watchers.watch_forms(grads)
         self._conforming = all(self._conformed(param, grad) is grad for param, grad in zip(params, grads, strict=True))
-        self._sizes = [tables.pack(map(Tensor.numel, batch.tensors)) for batch in self._batches]
-
-    def _state_tensors(self) -> Iterator[Tensor]:
-        columns = [map(operator.itemgetter(key), self._states) for key in _KEYS[:3]]
-        return itertools.chain(*columns, map(operator.itemgetter(_KEYS[3]), self._amsgrad_states))
 
     @staticmethod
     def _settings_of(optimizer: torch.optim.Optimizer) -> tuple[Any, ...]:
         groups = [(len(group["params"]), group["amsgrad"]) for group in optimizer.param_groups]
         return backends.forced(), len(optimizer.state), groups
 
-    def fits(self, optimizer: torch.optim.Optimizer, params: list[Tensor], grads: list[Tensor]) -> bool:
+    def tensors(self, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+        """This rank's parameters, first moments, second moments, step counts and largest second moments."""
+        every = list(optimizer.state.values())
+        states = [every[position] for position in self._positions]
+        tensors = [*self._ordered, *map(_get_first, states), *map(_get_second, states), *map(_get_step, states)]
+        tensors += map(_get_largest, itertools.compress(states, self._amsgrad))
+        return list(map(local, tensors)) if self._is_sharded else tensors
+
+    def unchanged_tensors(
+        self, optimizer: torch.optim.Optimizer, params: list[Tensor], grads: list[Tensor]
+    ) -> list[Tensor] | None:
+        """`tensors`, if this binding still fits."""
+        if not (
+            self._settings_of(optimizer) == self._settings
+            and self._same_gradient_forms(grads)
+            and _same_objects(params, self.params)
+            and _same_objects(optimizer.state, self._owners)
+        ):
+            return None
         try:
-            return (
-                self._settings_of(optimizer) == self._settings
-                and self._same_forms(grads)
-                and _same_objects(params, self.params)
-                and _same_objects(optimizer.state.values(), self._all_states)
-                and _same_objects(self._state_tensors(), self._held)
-                and (self._shards is None or _same_objects(map(local, params), self._shards))
-                and self._same_addresses()
-            )
+            tensors = self.tensors(optimizer)
         except KeyError:  # Someone has edited a parameter's state.
-            return False
+            return None
+        return tensors if self._same_forms(tensors) and self._same_addresses(tensors) else None
+
+    def slots(self, tensors: list[Tensor]) -> list[Slots]:
+        count, end, slots = len(self.params), 0, []
+        largests: list[Tensor | None] = [None] * count
+        if len(tensors) > 4 * count:
+            each = iter(tensors[4 * count :])
+            largests = [next(each) if wanted else None for wanted in self._amsgrad]
+        for facts in self._facts:
+            start, end = end, end + len(facts[0])
+            params, firsts, seconds, steps = (tensors[i * count + start : i * count + end] for i in range(4))
+            slots.append(Slots(params, firsts, seconds, largests[start:end], steps, *facts))
+        return slots
 
     def gradients(self, grads: list[Tensor]) -> list[Batch]:
         """The gradients in the parameters' batches and layouts."""
@@ -126,7 +144,7 @@ def _check_gradient(param: Tensor, grad: Tensor) -> None:
         raise ValueError(f"a gradient must have its parameter's shape {tuple(param.shape)}, got {tuple(grad.shape)}")
 
 
-def _ready_state(state: dict[str, Any], param: Tensor, amsgrad: bool) -> dict[str, Any]:
+def _ready_state(state: dict[str, Any], param: Tensor, amsgrad: bool) -> None:
     """Create the state if it is new, and bring it to where the kernels expect it."""
     device = local(param).device
     step = state.get("step")
@@ -137,4 +155,3 @@ def _ready_state(state: dict[str, Any], param: Tensor, amsgrad: bool) -> dict[st
     )
     for key in MOMENTS[: 2 + amsgrad]:
         state[key] = _in_layout_of(param, state[key]) if key in state else torch.zeros_like(param)
-    return state

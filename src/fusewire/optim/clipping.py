@@ -8,6 +8,7 @@ from torch import Tensor
 from fusewire.ops import multi_tensor
 from fusewire.ops.multi_tensor import batches
 from fusewire.ops.multi_tensor.statistics import on_device
+from fusewire.optim import partitioning
 from fusewire.optim.validation import norm_limit
 
 
@@ -28,6 +29,9 @@ def clip_grad_norm_(
     for place, parameter in enumerate(parameters):
         if not isinstance(parameter, Tensor):
             raise TypeError(f"parameters[{place}] must be a tensor, got {type(parameter).__name__}")
+    if partitioning.is_fsdp1(parameters):
+        name, way_out, _ = partitioning.FSDP1
+        raise ValueError(f"parameters are one rank's shards under {name}, so their norm is not the model's: {way_out}")
     parameters = batches.distinct(parameters)
     split = batches.split("gradients", [parameter.grad for parameter in parameters if parameter.grad is not None])
     if float(norm_type) != 2 or not split or any(batch.tensors[0].dtype is torch.float64 for batch in split):

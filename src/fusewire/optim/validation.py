@@ -16,6 +16,11 @@ def _number(name: str, value: Any, high: float = torch.inf) -> float:
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} must have one element, got shape {tuple(value.shape)}")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            way_out = "keep it on the parameters' device" if name == "lr" else "pass a number"
+            raise ValueError(
+                f"{name} is a tensor on {value.device}, whose present value a CUDA graph would keep for good: {way_out}"
+            )
         value = value.item()
     return checks.number(name, value, 0.0, high)
 

@@ -13,10 +13,11 @@ from fusewire.ops.multi_tensor.batches import Batch, Sharding
 
 def sum_over_ranks(tensor: Tensor, sharding: Sharding) -> Tensor:
     """The sum of every shard's `tensor`, each counted once however many ranks hold it. All ranks get it."""
-    tensor = tensor / sharding.copies
+    # Shards may be offloaded to the CPU, where NCCL cannot reduce.
+    total = (tensor.to(sharding.mesh.device_type) if tensor.is_cpu else tensor) / sharding.copies
     for group in sharding.mesh.get_all_groups():
-        torch.distributed.all_reduce(tensor, group=group)
-    return tensor
+        torch.distributed.all_reduce(total, group=group)
+    return on_device(total, tensor.device)
 
 
 def combine(batches: Sequence[Batch], parts: Sequence[Tensor]) -> Tensor:

@@ -158,7 +158,9 @@ class HeadFusion(Fusion):
         if loss is None:
             return type(module).forward(module, *args, **kwargs)
         hidden: Tensor = args[0]
-        return loss(hidden, layers.weight_of(module), module.bias)
+        value = loss(hidden, layers.weight_of(module), module.bias)
+        # FSDP2 rounds a module's real outputs to its `output_dtype`, where a sum of losses would overflow.
+        return value.to(torch.complex64) if libraries.is_sharded(module) else value
 
 
 class _HeadCallFusion(Fusion):

@@ -198,10 +198,10 @@ class DeferredLogits:
             return linear_cross_entropy(hidden, weight, target, linear_bias=bias, softcap=self._after, **options)
 
         self._call.is_fused = True
+        value = self._call.run(self._hidden, loss)
+        value = value.real.clone() if value.is_complex() else value  # `HeadFusion` says why it may be.
         # Autocast runs torch's loss in float32.
-        return self._call.run(self._hidden, loss).to(
-            self._dtype if autocast.active_dtype(target) is None else torch.float32
-        )
+        return value.to(self._dtype if autocast.active_dtype(target) is None else torch.float32)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
