@@ -76,3 +76,23 @@ def test_a_long_wait_shows_its_progress(monkeypatch, capsys):
     with mock.patch.object(warmup.futures, "wait"):
         warmup.wait_for(job)
     assert capsys.readouterr().err == "fusewire: 0 of 1 kernels compiled; later runs reuse them\n"
+
+
+def test_launchers_of_one_name_stay_apart(triton_backend, tmp_path, monkeypatch):
+    from triton.runtime import build
+
+    from fusewire.runtime import launch  # noqa: F401
+
+    def load(number):
+        source = f"""#include <Python.h>
+            static struct PyModuleDef definition = {{PyModuleDef_HEAD_INIT, "numbered", NULL, -1, NULL}};
+            PyMODINIT_FUNC PyInit_numbered(void) {{
+                PyObject *module = PyModule_Create(&definition);
+                PyModule_AddIntConstant(module, "number", {number});
+                return module;
+            }}"""
+        return build.compile_module_from_src(source, "numbered")
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    modules = [load(number) for number in (1, 2, 1, 2)]
+    assert [module.number for module in modules] == [1, 2, 1, 2]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from math import gcd
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import build
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewire.runtime import warmup
@@ -29,6 +31,22 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_loading, _load_module = threading.Lock(), getattr(build, "_load_module_from_path", None)
+
+
+def _load_module_apart(name: str, path: str) -> Any:
+    """Triton 3.6 gives all its launchers one name, and Python reloads such a module into the last one of that name.
+
+    Kernels that compile side by side would now and then end up with each other's launchers.
+    """
+    with _loading:
+        module = _load_module(name, path)  # type: ignore[misc]
+        sys.modules.pop(name, None)
+    return module
+
+
+if _load_module is not None:
+    build._load_module_from_path = _load_module_apart
 
 
 def kernel(function: Callable[..., None]) -> Any:
