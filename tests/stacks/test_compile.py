@@ -146,7 +146,7 @@ def trainer(family, precision, **config):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "precision"), [("llama", None), ("gpt2", None), ("llama", "fp8-all")])
-def test_a_whole_step_replays_in_a_cuda_graph(family, precision, triton_backend):
+def test_a_whole_step_replays_in_a_cuda_graph(family, precision, triton_backend, monkeypatch):
     batches = torch.randint(20, (6, 4, 16), device="cuda")
     expected = torch.stack(list(map(trainer(family, precision), batches)))
 
@@ -159,8 +159,17 @@ def test_a_whole_step_replays_in_a_cuda_graph(family, precision, triton_backend)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         found = [step(ids)]
+    attention, could_use_cudnn = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*args, **kwargs):
+        could_use_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
     with torch.cuda.graph(graph, stream=stream):
         loss = step(ids)
+    # The steps before did without cuDNN, and it cannot start during a capture.
+    assert could_use_cudnn == [False, False]
     for batch in batches[1:]:
         ids.copy_(batch)
         graph.replay()

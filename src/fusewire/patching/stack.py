@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fusewire.patching import state
@@ -55,11 +56,15 @@ class StackFusion(Fusion):
             self.outcome, self.avoided_8_bits = call.outcome(), call.avoided_8_bits
 
 
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:
     """Why no block of this call may run as one node, as far as that is known before the first."""
     if needs_formula() or dispatch_modes() or saved_tensor_hooks(True) or layers.global_hooks():
         return "a transform, a dispatch mode or a hook is watching every operation"
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if _is_capturing():
         return "the step is being captured in a graph of the caller's"
     if not torch.backends.cuda.flash_sdp_enabled():
         return "FlashAttention has been switched off"
@@ -73,6 +78,7 @@ class BlockFusion(PlanFusion):
     # The last plan for running as one node, and the kind of call that it is for.
     last: tuple[CallKind, PackedPlan] | None = None
     _new_packed_plans = 0
+    _has_run_as_one = False
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"last": None}
@@ -90,8 +96,13 @@ class BlockFusion(PlanFusion):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = None if torch.compiler.is_compiling() else _current.call
         if call is None or call.refusal is not None or module not in call.levels:
-            return super().run(module, *args, **kwargs)
+            if torch.compiler.is_compiling() or not self._has_run_as_one or not _is_capturing():
+                return super().run(module, *args, **kwargs)
+            # The caller's steps before its capture may never have started cuDNN, which cannot start within one.
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                return super().run(module, *args, **kwargs)
         if (outputs := call.run(module, args, kwargs)) is not None:
+            self._has_run_as_one = True
             self.note_call()
             return outputs
         if module not in call.resume_checkpoints():
