@@ -17,7 +17,8 @@ PAGE = """# Results
 <!-- Written by `make docs` from the files in results/. -->
 
 This page has whole training steps, a summary of the single operators, and the cases where a peer wins.
-[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio is from one run.
+[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio is from one run. The
+fine-tuning jobs are in [fine-tuning.md](fine-tuning.md#speed).
 
 All other rows are in `results/`, which has a file for each [machine](#machines): every shape with its error and its
 floor, every peer's time, and each step's time by kind of kernel. To read one:
@@ -35,7 +36,7 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {steps}
 Where the host is the limit, as for `gpt2` and a batch of 1×512, times differ by a fifth between hosts. The first
 steps were timed with Triton's disk cache partly filled. From an empty cache, the first step of `llama-1b` in
-`"fp8-all"` takes 20 s.
+`"fp8-all"` takes 9.4 s on an H200.
 
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
