@@ -12,98 +12,100 @@ import torch
 from fusewire.bench.case import Case, check_size
 from fusewire.bench.errors import UsageError, at
 from fusewire.bench.files import reading, values
+from fusewire.bench.files import shape_columns as columns
 from fusewire.bench.spec import Spec
 
-_COLUMNS = {
-    "shape": ("shape",),
-    "batch": ("batch_size", "batch", "rows", "m"),
-    "length": ("seq_len", "seq", "sequence_length", "length"),
-    "width": ("dim", "width", "hidden_size", "k"),
-    "features": ("features", "out_features", "intermediate_size", "n"),
-    "dtype": ("dtype",),
-}
-_ROLES = {name.replace("_", ""): role for role, names in _COLUMNS.items() for name in names}
-_NEEDED = "a column shape, or dim with batch_size or seq_len"
+_SUMMARY = re.compile(r"\W*((grand |sub-?)?totals?|sum|average|avg|(geo)?mean|median)\W*", re.IGNORECASE)
+_ROW_NUMBER = re.compile(r"#\s*\d+\s*")
 
+# A line's number, and its cells by the names of their columns.
 Record = tuple[int, dict[str, Any]]
+Row = tuple[int, list[str]]
 
 
 def read(path: Path, spec: Spec, dtype: torch.dtype) -> list[Case]:
     """`dtype` serves the rows that name none."""
     text = reading.read_text(path)
-    records = list(
-        _json_records(text, path) if re.search(r'^\s*\{\s*"', text, re.MULTILINE) else _delimited_records(text, path)
-    )
+    reader = _json_records if re.search(r'^\s*\{\s*"', text, re.MULTILINE) else _delimited_records
+    records = [record for record in reader(text, path) if not _is_summary(record[1])]
     if not records:
         raise UsageError(f"{path} has no rows under its header")
+    # JSON's rows may differ in their columns.
+    alike: dict[tuple[str, ...], list[Record]] = {}
+    for record in records:
+        alike.setdefault(tuple(record[1]), []).append(record)
+    for names, group in alike.items():
+        with at(f"{path}, from line {group[0][0]}"):
+            columns.check_unread({name: [cells[name] for _, cells in group] for name in names}, bool(spec.products))
     cases = []
-    for line, record in records:
+    for line, cells in records:
         with at(f"{path}, line {line}"):
-            cases.append(_case(record, spec, dtype))
+            cases.append(_case({columns.role_of(name): cell for name, cell in cells.items()}, spec, dtype))
     return cases
 
 
-def _role(name: str) -> str | None:
-    return _ROLES.get(re.sub(r"\(.*\)|[^a-z0-9]", "", name.lower()))
-
-
-def _roles(names: list[str]) -> list[str | None]:
-    roles = list(map(_role, names))
-    for role in filter(None, roles):
-        if roles.count(role) > 1:
-            twins = [name.strip() for name, other in zip(names, roles, strict=True) if other == role]
-            raise UsageError(f"the columns {' and '.join(twins)} both give the {role}: keep one")
-    return roles
-
-
-def _is_header(roles: set[str | None]) -> bool:
-    return "shape" in roles or ("width" in roles and bool({"batch", "length"} & roles))
+def _is_summary(cells: Mapping[str, Any]) -> bool:
+    """A row of totals or averages says so in its first cell that is filled."""
+    return bool(_SUMMARY.fullmatch(next(filter(str.strip, map(str, cells.values())), "")))
 
 
 def _json_records(text: str, path: Path) -> Iterator[Record]:
     for line, fields in reading.json_lines(text, str(path)):
         with at(f"{path}, line {line}"):
-            roles = _roles(list(fields))
-            if not _is_header(set(roles)):
-                raise UsageError(f"it needs {_NEEDED}")
-        yield line, {role: value for role, value in zip(roles, fields.values(), strict=True) if role}
+            columns.roles_of(list(fields))
+            if not columns.is_header(fields):
+                raise UsageError(f"it needs {columns.NEEDED}")
+        yield line, fields
 
 
-def _rows(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:
+def _rows(text: str, delimiter: str, path: Path) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        return [
-            (reader.line_num, cells)
-            for cells in reader
-            if any(map(str.strip, cells)) and not cells[0].startswith(("#", "```"))
-        ]
+        return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells)) and cells[0][:3] != "```"]
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}") from None
 
 
-def _delimited_records(text: str, path: Path) -> Iterator[Record]:
-    """The header is the first row that names the needed columns, under the delimiter that splits it best."""
+def _from_header(text: str, path: Path) -> list[Row]:
+    """The header is the first row that names the needed columns, under the delimiter that splits it best.
+
+    It may stand behind a comment sign, as NumPy writes it, if no other row names them.
+    """
     readings = []
     for delimiter in "\t;,|":
         rows = _rows(text, delimiter, path)
-        place = next((i for i, (_, cells) in enumerate(rows) if _is_header(set(map(_role, cells)))), None)
-        if place is not None:
-            readings.append(rows[place:])
+        places = [place for place, (_, cells) in enumerate(rows) if columns.is_header(cells)]
+        if places:
+            readings.append(rows[min(places, key=lambda place: rows[place][1][0].startswith("#")) :])
     if not readings:
-        raise UsageError(f"{path} has no header with {_NEEDED}")
-    (header_line, header), *rows = max(readings, key=lambda rows: len(rows[0][1]))
+        raise UsageError(f"{path} has no header with {columns.NEEDED}")
+    return max(readings, key=lambda rows: len(rows[0][1]))
+
+
+def _delimited_records(text: str, path: Path) -> Iterator[Record]:
+    (header_line, header), *rows = _from_header(text, path)
     with at(f"{path}, line {header_line}"):
-        roles = _roles(header)
+        starts_with_a_label = columns.roles_of(header)[0] is None
+    has_bare_numbers = any(cells[0].strip().isdecimal() for _, cells in rows)
     for line, cells in rows:
+        if cells[0].startswith("#"):
+            if not (starts_with_a_label and len(cells) > 1 and _ROW_NUMBER.fullmatch(cells[0])):
+                continue
+            if has_bare_numbers:
+                raise UsageError(
+                    f"{path}, line {line}: {cells[0]} may number this row or switch it off: remove the # or the row"
+                )
         if cells == header or all(re.fullmatch(r"[\s:=-]*", cell) for cell in cells):
             continue
         if any(map(str.strip, cells[len(header) :])):
             raise UsageError(f"{path}, line {line}: it has {len(cells)} cells, and the header {len(header)}")
-        cells += [""] * (len(header) - len(cells))
-        yield line, {role: cell for role, cell in zip(roles, cells, strict=False) if role}
+        record: dict[str, str] = {}
+        for name, cell in zip(header, cells + [""] * len(header), strict=False):
+            record[name] = record.get(name) or cell  # Several columns may have no name.
+        yield line, record
 
 
-def _case(record: Mapping[str, Any], spec: Spec, dtype: torch.dtype) -> Case:
+def _case(record: Mapping[str | None, Any], spec: Spec, dtype: torch.dtype) -> Case:
     if "shape" in record:
         shape = values.shape(record["shape"])
     else:

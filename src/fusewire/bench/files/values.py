@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -47,12 +48,18 @@ def dtype(value: object) -> torch.dtype:
 
 
 def size(value: object) -> int:
-    """A positive whole number, also as a spreadsheet writes it: 1024.0, 1,024 or 1 024."""
+    """A positive whole number, also as a spreadsheet writes it: 1024.0, 1,024, 1 024 or 1.024E+03."""
     text = str(value).strip().removeprefix("'")
     if re.fullmatch(r"\d{1,3}[.,]000", text):
         raise UsageError(f"the size {text} could be {text[:-4]} or {text[:-4]}000: write it with digits only")
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([,. '’_\u202f])\d{3}(\1\d{3})*", text):
         text = re.sub(r"\D", "", text)
+    if scientific := re.fullmatch(r"\d([.,]\d+)?e\+?\d{1,2}", text, re.IGNORECASE):
+        exact = Decimal(text.replace(",", "."))
+        # A spreadsheet shows 1024 as 1.02E+03. Where there are decimals, all of the size's digits must be among them.
+        if scientific[1] and len(scientific[1]) <= exact.adjusted():
+            raise UsageError(f"the size {text} may have been rounded: write it with digits only")
+        text = f"{exact:f}"
     whole = re.fullmatch(r"\+?0*([1-9][0-9]{0,11})([.,]0+)?", text)
     if whole is None:
         raise UsageError(f"sizes must be positive whole numbers, got {shown(value)}")
