@@ -72,7 +72,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if `unscale_` has not, and take the optimizer's step unless a gradient overflowed."""
-        if not self._enabled or not isinstance(optimizer, AdamW):
+        if not self._enabled or not isinstance(optimizer, AdamW) or optimizer._wrapper is partitioning.FSDP1:
             return super().step(optimizer, *args, **kwargs)
         if any(closure is not None for closure in (*args, kwargs.pop("closure", None))):  # accelerate passes None.
             raise RuntimeError("a closure cannot be used while the scaler is enabled")

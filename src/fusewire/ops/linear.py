@@ -22,6 +22,7 @@ from fusewire.quant.weight import Needs, Weight, quantize_matrix
 from fusewire.runtime import backends
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.guards import needs_reference_backward
+from fusewire.runtime.internals import checkpoints_selectively
 from fusewire.runtime.tensors import Tensors, as_rows, with_leading
 
 
@@ -39,6 +40,8 @@ def linear_gelu(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, ap
 
 def _with_gelu(kind: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = cast_parameter("bias", bias, x, (weight.shape[0],), None)
+    if checkpoints_selectively():  # Its policies know torch's products, and not ours.
+        return _formula(kind, x, weight, bias)
     return LINEAR((x, weight, bias, None, None), (kind, None, False, False, needs_gradients(x, weight, bias)))[0]
 
 

@@ -19,8 +19,10 @@ from fusewire.kernels.torch.linear import apply
 from fusewire.ops.arguments import cast_input, check_parameter, gelu_kind
 from fusewire.ops.products import Products, Settings, as_operand, kept_quantized
 from fusewire.ops.projections import add_gradients
+from fusewire.ops.swiglu import swiglu
 from fusewire.quant import recipe as recipes
 from fusewire.quant.weight import Weight
+from fusewire.runtime.internals import checkpoints_selectively
 from fusewire.runtime.tensors import in_dtype, widened
 
 
@@ -195,8 +197,10 @@ def _activation(backend: Backend, kind: str, gate: Operand, up: Operand, width: 
 
 
 def _formula(kind: str, x: Tensor, weights: Sequence[Weight]) -> tuple[Tensor]:
-    hidden = apply(kind, weights[0].formula(x))
-    return (weights[-1].formula(hidden * weights[1].formula(x) if len(weights) == 3 else hidden),)
+    gate, *up = [weight.formula(x) for weight in weights[:-1]]
+    if up and kind == "silu" and checkpoints_selectively():  # Only the products have to be torch's there.
+        return (weights[-1].formula(swiglu(gate, *up)),)
+    return (weights[-1].formula(apply(kind, gate) * up[0] if up else apply(kind, gate)),)
 
 
 MLP = Products("mlp", mlp_fwd, mlp_bwd, _formula, len(Saved._fields), chains=True)

@@ -15,6 +15,7 @@ from fusewire.quant.recipe import RECIPES, Recipe
 from fusewire.quant.weight import Adapter, Needs, Weight, quantize_matrix
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.guards import needs_reference_backward
+from fusewire.runtime.internals import checkpoints_selectively
 from fusewire.runtime.tensors import Tensors, as_rows, with_leading
 
 MOST_WEIGHTS = 3
@@ -102,6 +103,9 @@ class Products:
 
     def __call__(self, kind: str, x: Tensor, weights: Sequence[Weight], precision: str | None) -> tuple[Tensor, ...]:
         """The outputs, for arguments that have been checked."""
+        if precision is None and checkpoints_selectively():  # Its policies know torch's products, and not ours.
+            with disabled(x):
+                return self._formula(kind, x, weights)
         tensors = (x, *[tensor for weight in weights for tensor in weight[:4]])
         options = kind, [float(weight.scale) for weight in weights], precision, each_needs_gradient(tensors)
         return self._operator(_filled(tensors, _TENSORS), options)[: min(len(weights), self._outputs)]

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from fusewire.patching.match.layers import weight_of
+from fusewire.patching.match.layers import features_of
 from fusewire.patching.state import State
 
 # 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
@@ -11,7 +11,7 @@ _LEAST_RATIO = 625
 
 
 def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | None:
-    inputs, names = weight_of(layer).shape[-1], own.name.split(".")
+    inputs, names = features_of(layer)[1], own.name.split(".")
     if type(layer).__name__ == "NonDynamicallyQuantizableLinear":
         return "its parent reads its weight without calling it"
     if any(name.startswith("lora_") for name in names):
@@ -29,17 +29,16 @@ def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | 
 
 def decide_alone(layer: nn.Module, own: State) -> None:
     if own.options.precision is not None and not own.skipped:
-        own.left = _why_not(layer, own, weight_of(layer).shape[0], False)
+        own.left = _why_not(layer, own, features_of(layer)[0], False)
         own.precision = None if own.left else own.options.precision
 
 
 def decide_together(states: dict[nn.Module, State], in_mlp: bool) -> None:
     """One step has one precision. Layers that share an input gain or not as one layer of all their outputs."""
-    total = sum(weight_of(layer).shape[0] for layer in states)
+    total = sum(features_of(layer)[0] for layer in states)
     if all(own.options.precision is not None for own in states.values()):
         reasons = [
-            _why_not(layer, own, weight_of(layer).shape[0] if in_mlp else total, in_mlp)
-            for layer, own in states.items()
+            _why_not(layer, own, features_of(layer)[0] if in_mlp else total, in_mlp) for layer, own in states.items()
         ]
         for own, reason in zip(states.values(), reasons, strict=True):
             own.left = reason or next(filter(None, reasons), None)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fusewire.patching import state
-from fusewire.patching.match import layers, norms
+from fusewire.patching.match import layers, norms, sharding
 from fusewire.patching.planned import PlanFusion
 from fusewire.patching.stack import StackFusion
 from fusewire.runtime import backends
@@ -135,7 +135,8 @@ def _label(module: nn.Module, fusion: state.Fusion, steps: Any) -> str:
 def _why_left(module: nn.Module, own: state.State) -> str:
     """For a module with a product or a norm that is in no fusion. Empty for any other."""
     is_layer = hasattr(module, "in_features") and not layers.is_lora(module)
-    matrices = [t for t in module._parameters.values() if t is not None and not nn.parameter.is_lazy(t) and t.ndim > 1]
+    weights = [t for t in module._parameters.values() if t is not None and not nn.parameter.is_lazy(t)]
+    matrices = [weight for weight in weights if len(sharding.shape_of(weight) or ()) > 1]
     if not (is_layer or norms.may_be_one(module) or (matrices and "embed" not in type(module).__name__.lower())):
         return ""
     if own.skipped:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.patching import state, unpadding
-from fusewire.patching.match import libraries
+from fusewire.patching.match import libraries, sharding
 from fusewire.patching.match.blocks import CallKind, kind_of
 from fusewire.patching.rewrite.packed import Fetched, PackedPlan
 from fusewire.patching.stack_batch import Batch
@@ -144,8 +144,8 @@ class StackCall:
             self._launched = "graphs=False"
         elif backends.choose(hidden) == "reference" or torch.is_inference_mode_enabled():
             self._launched = "neither the reference back end nor inference mode is captured"
-        elif libraries.is_sharded(block):
-            self._launched = "FSDP2 moves the weights in every step"
+        elif sharding.moves_weights(block):
+            self._launched = "FSDP or ZeRO-3 moves the weights in every step"
         return None
 
     def _why_padded(self) -> str | None:

@@ -5,7 +5,7 @@ import itertools
 import operator
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from fusewire.patching import loss, quantizing, rewrite, state, unpadding
-from fusewire.patching.match import layers, libraries, norms
+from fusewire.patching.match import layers, libraries, norms, sharding
 from fusewire.patching.planned import PlanFusion, is_worth_running
 from fusewire.patching.stack import BlockFusion, StackFusion
 from fusewire.patching.state import Fusion, Options, State
@@ -29,24 +29,28 @@ def _blocks_in(container: nn.Module) -> list[nn.Module]:
     members = container._modules.values() if is_list or isinstance(container, nn.Sequential) else ()
     # A list with a linear layer of its own is a sequence too, as in diffusers' MLPs.
     is_list = is_list and not any(isinstance(layers.base_of(member), nn.Linear) for member in members)
-    blocks = [member for member in members if member is not None and member._modules and not layers.is_lora(member)]
+    blocks = [sharding.unwrapped(member) for member in members if member is not None]
+    blocks = [block for block in blocks if block._modules and not layers.is_lora(block)]
     counts = Counter(map(type, blocks))
     return [block for block in blocks if is_list or counts[type(block)] > 1]
 
 
-def _placed(module: nn.Module, own: State, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, State]]:
+def _placed(
+    module: nn.Module, own: State, seen: set[nn.Module], blocks: Collection[nn.Module] = ()
+) -> Iterator[tuple[nn.Module, State]]:
     """Each module with a fresh state, children first."""
     seen.add(module)
     own.skipped = own.skipped or next((pattern for pattern in own.options.skip if fnmatchcase(own.name, pattern)), None)
     own.apart = "is skipped" if own.skipped else own.apart
-    blocks = _blocks_in(module)
+    if sharding.unwrapped(module) is module:  # FSDP1's wrapper stands between a list and its block.
+        blocks = _blocks_in(module)
     for name, child in module._modules.items():
         if child is not None and child not in seen:
             apart = _BLOCK if child in blocks else None
             below = State(
                 f"{own.name}.{name}".lstrip("."), own.options, bool(apart) or own.in_block, own.skipped, apart
             )
-            yield from _placed(child, below, seen)
+            yield from _placed(child, below, seen, blocks)
     yield module, own
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewire.patching.match import libraries
+from fusewire.patching.match import libraries, sharding
 from fusewire.runtime.internals import saved_tensor_hooks
 
 IGNORED = -100
@@ -49,7 +49,7 @@ class Scoring:
         waiting = [(name, child) for name, child in model._modules.items()]
         for name, module in waiting:
             if module is not None and not isinstance(module, nn.Embedding):
-                if libraries.has_users_hooks(module):
+                if sharding.has_users_hooks(module):
                     return f"{name} has a hook, which would see zeros at the padded positions"
                 waiting += [] if module in blocks else [(f"{name}.{n}", child) for n, child in module._modules.items()]
         return None

@@ -1,5 +1,6 @@
 """The questions that only torch's private functions answer. Where one is gone, a slower but safe answer stands in."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ def _has_no_memory(tensor: Tensor) -> bool:
 any_autocast = _private("_is_any_autocast_enabled", lambda: True)
 # Taken as active, a mode sends every call through the registered operators.
 dispatch_modes = _private("_len_torch_dispatch_stack", lambda: 1)
+_dispatch_mode_at = _private("_get_dispatch_stack_at", lambda index: None)
+without_dispatch_modes = _private("_DisableTorchDispatch", contextlib.nullcontext)
 # Taken as active, a transform sends every call to the reference.
 func_transforms_active = _private("_are_functorch_transforms_active", lambda: True)
 is_batched = _private("_functorch.is_legacy_batchedtensor", _has_no_memory)
@@ -63,3 +66,11 @@ def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def needs_plain_operations() -> bool:
     """Whether `torch.func`, forward-mode autograd or `torch.jit.trace` is watching, which no kernel can serve."""
     return func_transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0 or jit_tracing()
+
+
+def checkpoints_selectively() -> bool:
+    """Whether a policy of torch's selective checkpointing is choosing, by operation, what backward finds kept."""
+    if torch.compiler.is_compiling() or not dispatch_modes():
+        return False
+    modes = map(_dispatch_mode_at, range(dispatch_modes()))
+    return any(kind.__module__ == "torch.utils.checkpoint" for mode in modes for kind in type(mode).__mro__)

@@ -19,7 +19,7 @@ from fusewire.ops.arguments import cast_input
 from fusewire.patching import state, unpadding
 from fusewire.patching.loss.labelled import LabelCount
 from fusewire.patching.loss.logits import WATCHING_GRADIENTS, DeferredLogits, HeadCall
-from fusewire.patching.match import layers, libraries
+from fusewire.patching.match import layers, sharding
 from fusewire.patching.state import Fusion, State
 from fusewire.runtime.backends import KERNEL_DTYPES
 from fusewire.runtime.guards import is_plain
@@ -115,7 +115,7 @@ class LossFusion(Fusion):
 
 
 def _has_only_sharding_hooks(head: nn.Module) -> bool:
-    return libraries.is_sharded(head) and not libraries.has_users_hooks(head) and not state.has_foreign_forward(head)
+    return sharding.moves_weights(head) and not sharding.has_users_hooks(head) and not state.has_foreign_forward(head)
 
 
 def _settled(value: Any) -> Any:
@@ -160,7 +160,7 @@ class HeadFusion(Fusion):
         hidden: Tensor = args[0]
         value = loss(hidden, layers.weight_of(module), module.bias)
         # FSDP2 rounds a module's real outputs to its `output_dtype`, where a sum of losses would overflow.
-        return value.to(torch.complex64) if libraries.is_sharded(module) else value
+        return value.to(torch.complex64) if sharding.is_fsdp2(module) else value
 
 
 class _HeadCallFusion(Fusion):

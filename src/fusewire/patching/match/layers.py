@@ -8,6 +8,9 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusewire.patching import state
+from fusewire.patching.match import sharding
+
+_GATHERED_ALONE = "is gathered on its own by ZeRO-3; deepspeed.utils.set_z3_leaf_modules gathers whole blocks"
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -39,6 +42,11 @@ def weight_of(layer: nn.Module) -> Tensor:
     return weight if isinstance(layer, nn.Linear) else weight.t()
 
 
+def features_of(layer: Any) -> tuple[int, int]:
+    """Its outputs and its inputs, without a look at the weight, which may be sharded."""
+    return (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else (layer.nf, layer.nx)
+
+
 def precision_of(layer: nn.Module) -> str | None:
     """8 bits apply in training mode only."""
     own = layer.__dict__
@@ -49,7 +57,7 @@ def hindrance(child: nn.Module) -> str | None:
     """Why a parent must call this child as usual, or None."""
     own = child.__dict__  # A module's attributes are slow to look up, and every guard comes here.
     if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
-        return "has a hook"
+        return _GATHERED_ALONE if sharding.is_zero3(child) else "has a hook"
     if own.get("_compiled_call_impl") is not None:
         return "is compiled on its own"
     if "forward" in own and state.has_foreign_forward(child):

@@ -117,17 +117,3 @@ def scores_labelled_rows(module: nn.Module, keywords: dict[str, Any]) -> bool:
             return True
         forward = getattr(forward, "__wrapped__", None)
     return False
-
-
-def has_users_hooks(module: nn.Module) -> bool:
-    """FSDP2's two hooks only gather and free the weights."""
-    hooks = (
-        len(module._forward_pre_hooks),
-        len(module._forward_hooks),
-        len(module._backward_hooks) + len(module._backward_pre_hooks),
-    )
-    return any(hooks) and not (hooks == (1, 1, 0) and is_sharded(module))
-
-
-def is_sharded(module: nn.Module) -> bool:
-    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching.match import layers, libraries, norms, rotations
+from fusewire.patching.match import layers, libraries, norms, rotations, sharding
 from fusewire.patching.match.calls import Arguments, CallReader
 from fusewire.patching.match.graph import Items, Known, Node, Unreadable, Value, literal
 from fusewire.patching.match.recording import describe
@@ -116,7 +116,7 @@ class ModuleReader(CallReader):
             self.guard(
                 f"{self.constant(norms.find(child).fits)}({callee.again})", f"{name} has changed", required=False
             )
-        if reason is not None and not reason.startswith("is a"):
+        if reason is not None and not reason.startswith("is a "):
             self.is_hindered = True
             self.notes.setdefault(self.owner, f"{name.removeprefix(self.owner).lstrip('.')} {reason}")
 
@@ -142,6 +142,7 @@ class ModuleReader(CallReader):
         self.guard(f"{self.constant(fits)}({module.again})", f"a setting of {module.path or 'the norm'} has changed")
         if isinstance(formula, str):
             self.notes[module.path] = formula
+            self.is_hindered |= sharding.hides_shapes(child)
             raise Unreadable
         y = self.emit("norm_module", code, x, detail=(module, formula))
         self.shaped_like[y.code] = self.same_shape(x)

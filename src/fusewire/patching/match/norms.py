@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusewire import nn as fused
 from fusewire.kernels import torch as reference
-from fusewire.patching.match import probe, smooth
+from fusewire.patching.match import probe, sharding, smooth
 from fusewire.patching.match.calls import Arguments, CallReader
 from fusewire.patching.match.graph import ELEMENTWISE, REDUCTIONS, VIEWS, Known, Unreadable, Uses, Value, walk
 from fusewire.patching.match.layers import tensor_of
@@ -45,7 +45,8 @@ def _findings(name: str, forward: object) -> list[Finding]:
 
 def find(module: nn.Module) -> Finding:
     known = _findings(module.__class__.__qualname__, type(module).forward)
-    found = next((finding for finding in known if finding.fits(module)), None)
+    # A formula that was proved before its weights were sharded goes first.
+    found = min((f for f in known if f.fits(module)), key=lambda f: isinstance(f.formula, str), default=None)
     if found is None:
         reader = CallReader()
         try:
@@ -69,9 +70,15 @@ def _read(reader: CallReader, root: Known) -> Formula:
         return Formula(
             _TORCH_FORWARDS[forward], "weight", bias, _FLOAT32_EPS if eps is None else float(eps), shape=tuple(shape)
         )
+    if sharding.hides_shapes(module):
+        reader.guard(f"{reader.constant(sharding.hides_shapes)}(m0)", "")
+        raise Unreadable("is read on its first call, once FSDP has gathered its weights")
     for name, parameter in module._parameters.items():
-        test = f"{reader.constant(tensor_of)}(m0, {name!r})"
-        reader.guard(f"{test} is None" if parameter is None else f"{test}.shape == {tuple(parameter.shape)}", "")
+        weight = f"{reader.constant(tensor_of)}(m0, {name!r})"
+        if parameter is None:
+            reader.guard(f"{weight} is None", "")
+        else:
+            reader.guard(f"{reader.constant(sharding.may_have_shape)}({weight}, {sharding.shape_of(parameter)})", "")
     x = Value(reader.variable())
     reader.inline(Known(reader.constant(forward), forward), Arguments([root, x], {}))
     smooth.prove(reader, ELEMENTWISE | REDUCTIONS | VIEWS | {"getitem"})

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from fusewire.patching.match.sharding import shape_of
 from fusewire.patching.state import is_added
+from fusewire.runtime.internals import saved_tensor_hooks, without_dispatch_modes
 
 # Tight enough to tell n from n - 1 in the variance of a row of 100,000.
 _OUTPUT_TOLERANCE = 3e-6
@@ -20,8 +22,14 @@ _GRADIENT_TOLERANCE = 1e-3
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Seeded float32 on the CPU with gradients on, leaving the caller's random state and modes as they were."""
+    """Seeded float32 on the CPU with gradients on, leaving the caller's random state and modes as they were.
+
+    A checkpoint must not see it, since that counts operations and saved tensors, and its second pass has no probe.
+    """
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with (
+        unhooked if saved_tensor_hooks(True) else contextlib.nullcontext(),
+        without_dispatch_modes(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -50,7 +58,7 @@ def stand_in(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))  # `copy` would run the constructor of a module that FSDP2 has sharded.
     vars(twin).update({name: value for name, value in vars(module).items() if not is_added(name, value)})
     twin._parameters = {
-        name: None if parameter is None else nn.Parameter(random(*parameter.shape))
+        name: None if parameter is None else nn.Parameter(random(*shape_of(parameter) or ()))
         for name, parameter in module._parameters.items()
     }
     return twin

@@ -1,0 +1,50 @@
+"""Modules whose weights FSDP or DeepSpeed's ZeRO-3 gathers for each use. In between, nothing may read them."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+# The second only wraps functions of the first.
+_ZERO3_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
+
+
+def shape_of(weight: Any) -> tuple[int, ...] | None:
+    """The shape that it has when it is gathered. FSDP1's shards do not tell."""
+    own = weight.__dict__
+    return None if "_fsdp_flattened" in own else tuple(own.get("ds_shape", weight.shape))
+
+
+def may_have_shape(weight: Tensor, shape: tuple[int, ...]) -> bool:
+    return weight.shape == shape or shape_of(weight) in (shape, None)
+
+
+def hides_shapes(module: nn.Module) -> bool:
+    return any(weight is not None and shape_of(weight) is None for weight in module._parameters.values())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside FSDP1's wrapper."""
+    return module._modules.get("_fsdp_wrapped_module") or module
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    return any(base.__name__ == "FSDPModule" for base in type(module).__mro__)
+
+
+def is_zero3(module: nn.Module) -> bool:
+    """Whether ZeRO-3 gathers for this module's calls. It does not for those inside one of its leaf modules."""
+    return "ds_id" in module.__dict__
+
+
+def moves_weights(module: nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in module.__dict__ or is_zero3(module) or is_fsdp2(module)
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether it has any but those that gather and free its weights."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    tables = before, after, module._backward_hooks, module._backward_pre_hooks
+    if is_zero3(module):
+        hooks = (hook for table in tables for hook in table.values())
+        return not all(str(getattr(hook, "__module__", "")).startswith(_ZERO3_HOOKS) for hook in hooks)
+    return any(tables) and not (list(map(len, tables)) == [1, 1, 0, 0] and is_fsdp2(module))
