@@ -25,12 +25,14 @@ with tempfile.TemporaryDirectory() as folder:
         max_steps=options.steps,
         per_device_train_batch_size=4,
         bf16=torch.cuda.is_available(),
-        max_grad_norm=0,  # The optimizer clips, in its own pass.
         save_strategy="no",
         report_to="none",
     )
-    optimizer = fw.optim.AdamW(model.parameters(), lr=1e-4, max_grad_norm=1.0)
-    trainer = Trainer(model, arguments, train_dataset=rows[8:], eval_dataset=rows[:8], optimizers=(optimizer, None))
+    # The trainer builds the optimizer, once it has sharded the model if it is asked to.
+    optimizer = fw.optim.AdamW, {"lr": 1e-4}
+    trainer = Trainer(
+        model, arguments, train_dataset=rows[8:], eval_dataset=rows[:8], optimizer_cls_and_kwargs=optimizer
+    )
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     print(f"loss {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")

@@ -70,3 +70,18 @@ def test_the_first_step_after_a_change_is_fused_as_if_patched_last(change, faste
     assert not [name for name in report.stepped_aside if not name.endswith("original_module")]
     assert report.fused == fw.explain(fw.patch(late)).fused
     assert first == graph_of(late, fastest.device)
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_weights_that_are_empty_until_they_are_used(precision):
+    """ZeRO-3 leaves them so, and keeps their shapes beside them."""
+    whole, batch = models.language_model("qwen3"), models.tokens()
+    model = copy.deepcopy(whole)
+    for parameter in model.parameters():
+        parameter.ds_shape, parameter.data = parameter.shape, torch.empty(0)
+    for each in (model, whole):
+        fw.patch(each, precision=precision, quantize_small=True)
+    assert fw.explain(model) == fw.explain(whole)
+    for parameter, gathered in zip(model.parameters(), whole.parameters(), strict=True):
+        parameter.data = gathered.data
+    torch.testing.assert_close(models.loss_and_gradients(model, batch), models.loss_and_gradients(whole, batch))

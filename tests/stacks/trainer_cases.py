@@ -1,4 +1,7 @@
-"""Run by `torchrun` on two CPU ranks: `Trainer` builds our optimizer itself, under each of its launchers."""
+"""Run by `torchrun` on two CPU ranks: `Trainer` builds our optimizer itself, under each of its launchers.
+
+The argument is a folder with a saved model.
+"""
 
 import os
 import sys
@@ -11,7 +14,7 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 import fusewire as fw
-from tests.stacks.distributed_cases import SETTINGS, fresh
+from tests.stacks.distributed_cases import SETTINGS
 from tests.stacks.launcher_cases import MAX_NORM, deepspeed_config
 
 LAUNCHERS = ("ddp", "fsdp1", "fsdp2", "zero2", "zero3")
@@ -21,7 +24,7 @@ def logs(launcher, patched):
     AcceleratorState._reset_state(True)
     options = {}
     if launcher.startswith("fsdp"):
-        options = {"fsdp": True, "fsdp_config": {"version": int(launcher[-1])}}
+        options = {"fsdp": True, "fsdp_config": {"version": int(launcher[-1]), "sync_module_states": False}}
     elif launcher.startswith("zero"):
         options = {"deepspeed": deepspeed_config(int(launcher[-1]))}
     arguments = transformers.TrainingArguments(
@@ -37,8 +40,11 @@ def logs(launcher, patched):
         **options,
     )
     ids = torch.randint(20, (16, 9), generator=torch.Generator().manual_seed(1))
+    # After ZeRO-3's arguments, the weights are loaded straight into their shards.
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+    assert (model.lm_head.weight.numel() == 0) == (launcher == "zero3")
     trainer = transformers.Trainer(
-        fw.patch(fresh()) if patched else fresh(),
+        fw.patch(model) if patched else model,
         arguments,
         train_dataset=[{"input_ids": row, "labels": row} for row in ids],
         optimizer_cls_and_kwargs=(fw.optim.AdamW if patched else torch.optim.AdamW, dict(SETTINGS)),
