@@ -4,6 +4,7 @@ from fusewire import amp, nn, optim
 from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
 from fusewire.ops.linear_loss import linear_cross_entropy
 from fusewire.ops.mlp import gelu_mlp, swiglu_mlp
+from fusewire.ops.moe import moe_mlp
 from fusewire.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusewire.ops.poly_norm import poly_norm
 from fusewire.ops.rope import rope
@@ -25,6 +26,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_gelu",
+    "moe_mlp",
     "nn",
     "optim",
     "patch",

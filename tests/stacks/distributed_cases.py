@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fusewire as fw
-from tests.support import architectures, models, padding
+from tests.support import architectures, families, models, padding
 
 DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("WORLD_SIZE") == "1" else "cpu"
 # A large epsilon keeps Adam from turning rounding noise in a gradient of zero into a whole step.
@@ -134,6 +134,14 @@ def fsdp_with_offloading():
         torch.testing.assert_close(parameter.detach().to_local(), shard, rtol=0, atol=2e-5)
 
 
+def fsdp_with_experts():
+    with fw.backend("triton" if DEVICE == "cuda" else "cpu"):
+        for family in ("qwen3_moe", "llama4_text"):
+            model = sharded(fw.patch(fresh(family, **families.EXPERTS[family])))
+            assert_trains_like(fresh(family, **families.EXPERTS[family]), model)
+            assert models.labels(model)["moe_mlp"] == 2
+
+
 def padded_batches_with_checkpointing():
     for wrap in (DistributedDataParallel, sharded):
         plain, model = fresh(), fw.patch(fresh())
@@ -190,6 +198,7 @@ CASES = (
     fsdp_in_16_and_8_bits,
     fsdp_with_float16_outputs_and_a_head_of_its_own,
     fsdp_with_offloading,
+    fsdp_with_experts,
     padded_batches_with_checkpointing,
     fsdp_patched_on_the_meta_device,
     saving_a_checkpoint,

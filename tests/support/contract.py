@@ -7,9 +7,11 @@ from fusewire.bench import accuracy
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
 
-SPECS = all_specs()
+# Skewed routing differs only in its speed.
+SPECS = {name: spec for name, spec in all_specs().items() if name != "moe_mlp.skewed"}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPE = (3, 8, 40)
+_SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy", "moe_mlp")
 
 every_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 _EXACT = {name: spec for name, spec in SPECS.items() if spec.emulation is None}
@@ -21,7 +23,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dty
 
 def is_sampled(spec):
     """Whether this operator stands for its family in the costly tests. The others' cases there are marked slow."""
-    return spec.name in ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy")
+    return spec.name in _SAMPLED
 
 
 def is_quantized(spec):

@@ -13,7 +13,10 @@ import fusewire as fw
 from fusewire import kernels
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
+from fusewire.kernels.experts import Gate
 from fusewire.kernels.operands import QuantizedTensor
+from fusewire.kernels.triton.gemm import grouped
+from fusewire.ops import moe
 from fusewire.runtime import backends, devices
 from fusewire.runtime.launch import Launch
 
@@ -100,6 +103,13 @@ def compile_unpadding():
     triton_backend.dropped_wgrad(low_rank, x, seed, 0.1)
 
 
+def compile_experts():
+    x, index = torch.zeros(9, 64, dtype=torch.bfloat16, requires_grad=True), torch.zeros(9, 8, dtype=torch.long)
+    weights = x.new_zeros(4, 2 * 2880, 64), x.new_zeros(4, 64, 2880), x.new_zeros(4, 2 * 2880)
+    moe.mixture(x, index, x[:, :8], *weights, gate=Gate("quick_gelu", True, 7.0, 1.0)).sum().backward()
+    grouped._zero(0, 4, (weights[0], index.int()), 64)
+
+
 def compile_narrow_fp8():
     """ptxas has crashed on these."""
     for width in (1, 7):
@@ -134,6 +144,7 @@ def main(name, cases="all"):
     if everything or not place % 2:
         jobs["unpadding and dropout"] = compile_unpadding
     if everything or place % 2:
+        jobs["the experts"] = compile_experts
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
         jobs["the options"] = compile_options

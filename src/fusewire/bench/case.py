@@ -69,9 +69,22 @@ class Case:
         return [given for given in self.inputs.values() if given.parameter and len(given.shape) == 2]
 
     @property
+    def experts(self) -> list[Input]:
+        """The stacked weights of a mixture of experts."""
+        return [
+            given for given in self.inputs.values() if given.parameter and len(given.shape) == 3 and self.spec.products
+        ]
+
+    @property
+    def choices(self) -> int:
+        """Of an expert by a token, in all."""
+        return math.prod(self.inputs["weight"].shape)
+
+    @property
     def largest_tensor(self) -> int:
         """In elements, among the inputs and the products' results."""
         results = [self.rows * max(given.shape) for given in self.weights]
+        results += [self.choices * max(given.shape[1:]) for given in self.experts]
         return max(results + [math.prod(given.shape) for given in self.inputs.values()])
 
 

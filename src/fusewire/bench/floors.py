@@ -4,8 +4,13 @@ import math
 
 import torch
 
+from fusewire import kernels
 from fusewire.bench.case import Case
+from fusewire.bench.spec import build
+from fusewire.bench.specs.moe import index_for
 from fusewire.bench.timing import Stages
+from fusewire.kernels.experts import route
+from fusewire.runtime import backends
 
 
 def elements_moved(case: Case, outputs: int) -> tuple[int, int]:
@@ -19,13 +24,16 @@ def work(case: Case) -> tuple[str, float]:
     """The unit and the amount of the forward pass's work: its operations, or the bytes that it must move."""
     if case.metric is not None:
         return case.metric
+    if case.experts:
+        return "FLOP", sum(2 * case.choices * math.prod(given.shape[1:]) for given in case.experts)
     if case.spec.products:
         return "FLOP", sum(2 * case.rows * math.prod(given.shape) for given in case.weights)
     return "B", elements_moved(case, 2 if "residual" in case.inputs else 1)[0] * case.dtype.itemsize
 
 
 def floor(case: Case, outputs: int, device: torch.device) -> Stages:
-    stages = _bare_products(case, device) if case.spec.products else _elementwise(case, outputs, device)
+    products = _grouped_products if case.experts else _bare_products
+    stages = products(case, device) if case.spec.products else _elementwise(case, outputs, device)
     return stages[: 1 + case.backward]
 
 
@@ -57,5 +65,24 @@ def _bare_products(case: Case, device: torch.device) -> Stages:
         for weight in weights:
             torch.mm(rows[weight.shape[1]], weight.T)
             torch.mm(rows[weight.shape[1]].T, rows[weight.shape[0]])
+
+    return forward, backward
+
+
+def _grouped_products(case: Case, device: torch.device) -> Stages:
+    """The six products of a layer of experts, on rows that are sorted already."""
+    x, weight, *stacks = (tensor.detach() for tensor in build(case.inputs, case.dtype, device).values())
+    index = index_for(x, case.shape[-1], case.operator.endswith("skewed"))
+    ends, backend = route(index.flatten(0, -2), weight, len(stacks[0]))[0].ends, kernels.load(backends.choose(x))
+    rows = {width: x.new_empty((case.choices, width)).normal_() for stack in stacks for width in stack.shape[1:]}
+
+    def forward(_: object) -> None:
+        for stack in stacks:
+            backend.grouped_product(rows[stack.shape[2]], stack.mT, ends)
+
+    def backward(_: object) -> None:
+        for stack in stacks:
+            backend.grouped_product(rows[stack.shape[1]], stack, ends)
+            backend.grouped_outer(rows[stack.shape[1]], rows[stack.shape[2]], ends)
 
     return forward, backward

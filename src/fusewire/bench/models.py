@@ -104,6 +104,16 @@ _QWEN3_600M = _llama(1024, 3072, 28, 16, 151936, tied=True) | {
     "rope_theta": 1e6,
     "max_position_embeddings": 40960,
 }
+_EXPERTS_TINY = _LLAMA_TINY | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+_QWEN3_30B = _llama(2048, 6144, 6, 32, 151936, tied=False) | {
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "rope_theta": 1e6,
+}
 _ON_A_CPU: dict[str, Any] = {"length": 256, "dtype": torch.float32, "autocast": None, "learning_rate": 1e-3}
 _VIT_H = _transformer(1280, 5120, 32, 16, patch_size=14, image_size=224, num_labels=1000)
 _BERT_LARGE = _transformer(1024, 4096, 24, 16)
@@ -132,6 +142,8 @@ PRESETS = {
         Recipe("llama-8b-8l", "llama", 4, 4096, _llama(4096, 14336, 8, 32, 128256, tied=False), _BF16),
         # Half of llama-1b's batch, since eager PolyNorm's intermediates would not fit in 80 GB.
         Recipe("polynorm-1b", "llama", 4, 2048, _LLAMA_1B, _BF16, poly_norm=True),
+        Recipe("experts", "qwen3_moe", 4, 4096, _QWEN3_30B, _BF16),
+        Recipe("experts-tiny", "qwen3_moe", 8, 128, _EXPERTS_TINY, learning_rate=1e-3, steps=30),
         _job("notebook", "llama", _LLAMA_1B, 2, 200, accumulation=4, lora=16),
         _job("chat-full", "qwen3", _QWEN3_600M, 8, 600),
         _job("chat-lora", "llama", _LLAMA_8B, 8, 600, lora=16, lora_dropout=0.05),

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fusewire.bench.case import Case
 from fusewire.bench.specs.linear_loss import labelled
+from fusewire.bench.specs.moe import routed
 
-PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard", "chunked", "onnxruntime")
+PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard", "chunked", "onnxruntime", "transformers")
 COMPILED_PEERS = ("compile", "torchao")
 # These compute in 8 bits by recipes of their own, so their error is reported and not judged.
 QUANTIZED_PEERS = ("torchao",)
@@ -28,6 +29,11 @@ def implementation(peer: str, case: Case, device: torch.device) -> Callable[...,
     is_mlp = "_mlp" in spec.name
     if peer == "eager":
         return spec.eager
+    if spec.name.startswith("moe_mlp"):
+        if peer not in ("transformers", "compile") or not _installed("transformers"):
+            return None
+        grouped = routed(_transformers_experts(), spec.name.endswith("skewed"))
+        return _compiled(grouped) if peer == "compile" else grouped
     if peer == "compile":
         return _compiled(spec.eager)
     if peer == "liger" and on_gpu and _installed("liger_kernel"):
@@ -62,6 +68,28 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     call.__code__ = call.__code__.replace(co_name=f"case_{next(_compilations)}")
     # Tuning is never read back from disk, where a busy GPU may have left a poor choice.
     return torch.compile(call, dynamic=False, fullgraph=True, options={"autotune_local_cache": False})
+
+
+def _transformers_experts() -> Callable[..., Tensor]:
+    """Its default implementation, on torch's grouped product."""
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    class Layer:
+        has_gate = True
+        has_bias = is_transposed = has_post_expert_norm = _is_expert_parallel = False
+
+        def __init__(self, w_gate_up: Tensor, w_down: Tensor) -> None:
+            self.gate_up_proj, self.down_proj, self.num_experts = w_gate_up, w_down, w_down.shape[0]
+
+        def _apply_gate(self, packed: Tensor) -> Tensor:
+            gate, up = packed.chunk(2, -1)
+            return F.silu(gate) * up
+
+    def call(x: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        rows = (tensor.flatten(0, -2) for tensor in (x, index, weight))
+        return grouped_mm_experts_forward(Layer(w_gate_up, w_down), *rows).view(x.shape)
+
+    return call
 
 
 def _liger(name: str) -> Callable[..., Any] | None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fusewire.kernels.experts import Gate
 from fusewire.kernels.operands import Gradients, Operand, QuantizedTensor
 from fusewire.runtime.tensors import Tensors
 
@@ -112,3 +113,20 @@ class Backend(Protocol):
         self, dy: Tensor, weight: Tensor, dact: Tensor, bias: Tensor | None, overwrite: bool
     ) -> tuple[Tensor, Tensor | None]:
         """`(dy @ weight) · dact`, and its column sums in `bias`'s dtype. It may `overwrite` `dact`."""
+
+    def grouped_product(self, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        """Each expert's rows of `x` times its matrix, as [inputs, outputs]. Rows past the last end are not written."""
+
+    def grouped_outer(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        """For each expert, `a.T @ b` over its rows. One without rows gets zeros."""
+
+    def gate_fwd(self, gate: Gate, packed: Tensor, bias: Tensor | None, experts: Tensor, scales: Tensor) -> Tensor:
+        """The gate of `packed + bias[experts]`, times each row's scale. A row whose expert is -1 gives zeros."""
+
+    def gate_bwd(
+        self, gate: Gate, grad: Tensor, packed: Tensor, bias: Tensor | None, experts: Tensor, scales: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `gate_fwd` for `packed` and the scales, and its result again. It may overwrite `grad`."""
+
+    def combine_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows].sum(1)`, to which a row of -1 adds nothing."""

@@ -144,5 +144,5 @@ def _why_left(module: nn.Module, own: state.State) -> str:
     if layers.is_linear(module):
         return "a linear layer with no neighbour to fuse with, so it runs torch's own product"
     if "expert" in f"{own.name} {type(module).__name__}".lower():
-        return "mixture-of-experts layers have no fused kernel"
+        return "only experts whose weights are stacked as gate_up_proj and down_proj are fused"
     return f"there is no fused kernel for a {type(module).__name__}"

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching import loss, quantizing, rewrite, state, unpadding
+from fusewire.patching import experts, loss, quantizing, rewrite, state, unpadding
 from fusewire.patching.match import layers, libraries, norms, sharding
+from fusewire.patching.match.experts import may_be_one as may_be_experts
 from fusewire.patching.planned import PlanFusion, is_worth_running
 from fusewire.patching.stack import BlockFusion, StackFusion
 from fusewire.patching.state import Fusion, Options, State
@@ -107,20 +108,24 @@ def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
     if layers.is_linear(module):
         quantizing.decide_alone(module, own)
         return
-    if module._modules:
+    has_experts = may_be_experts(module)
+    if module._modules and not has_experts:
         if (
             layers.is_lora(module)
             or hasattr(module, "parametrizations")
             or (not own.in_block and any(states[inner].in_block for inner in module.modules()))
         ):
             return
-    elif not norms.may_be_one(module):
+    elif not has_experts and not norms.may_be_one(module):
         return
     if own.skipped or own.fusions:
         return
     # accelerate keeps the forward that it wraps, so a hook that came after the first patch still reaches ours.
     if state.has_foreign_forward(module) and not state.is_wrapped(module):
         own.left = "something else has replaced its forward, such as an offload hook"
+        return
+    if has_experts:
+        experts.match(module, own)
         return
     plan = rewrite.plan_for(module)
     own.left = own.left or plan.notes.get("")

@@ -2,6 +2,7 @@
 
 from fusewire.kernels.cpu.activations import activate, activate_backward
 from fusewire.kernels.cpu.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
+from fusewire.kernels.cpu.experts import combine_rows, gate_bwd, gate_fwd, grouped_outer, grouped_product
 from fusewire.kernels.cpu.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.cpu.loss import softmax
 from fusewire.kernels.cpu.multi_tensor import adamw, clip, measure, update_scale, zero_if

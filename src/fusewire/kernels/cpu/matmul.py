@@ -37,6 +37,11 @@ def _has_fast_products(dtype: torch.dtype) -> bool:
     return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
 
 
+def is_widened(a: Tensor) -> bool:
+    """Whether products of these rows are faster in float32 than in their own dtype."""
+    return a.dtype is not torch.float32 and len(a) >= _LEAST_WIDENED_ROWS and not _has_fast_products(a.dtype)
+
+
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, in their dtype or in float32."""
     rows, columns = a.shape[0], b.shape[1]
@@ -44,7 +49,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
         out = a.new_empty((1, columns), dtype=torch.float32)
         native.kernels.multiply_one_row(a.contiguous(), b, out, not by_rows)
         return out
-    if a.dtype is not torch.float32 and rows >= _LEAST_WIDENED_ROWS and not _has_fast_products(a.dtype):
+    if is_widened(a):
         a, b = _in_float32(a), _in_float32(b)
     if rows * columns < _HUGE_PAGE_ELEMENTS:
         return torch.mm(a, b)

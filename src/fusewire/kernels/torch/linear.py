@@ -28,7 +28,7 @@ def apply(kind: str, a: Tensor) -> Tensor:
     return a if kind == "identity" else F.silu(a) if kind == "silu" else a * torch.sigmoid(_QUICK * a)
 
 
-def _through(kind: str, grad: Tensor, a: Tensor) -> Tensor:
+def through(kind: str, grad: Tensor, a: Tensor) -> Tensor:
     """`grad` times the activation's slope at `a`."""
     if kind in APPROXIMATE:
         return torch.ops.aten.gelu_backward(grad, a, approximate=APPROXIMATE[kind])
@@ -88,7 +88,7 @@ def activate_backward(
     first, second = grad, Operand(None, None)
     if a is not None:
         g, x = grad.to(sum_dtype), a.to(sum_dtype)
-        first = _through(kind, g if b is None else g * b, x).to(dtype)
+        first = through(kind, g if b is None else g * b, x).to(dtype)
         if b is not None:
             second = _operand((g * apply(kind, x)).to(dtype), format, wide)
     value = activate(kind, a, b, None).wide if activation and a is not None else None
@@ -110,7 +110,7 @@ def kept_gate_backward(
     dtype, g = grad.dtype, grad.to(widened(grad))
     x, y = (dequantize(kept, grad.shape[1], g.dtype) for kept in (a, b))
     value = apply(kind, x)
-    da, db = _through(kind, g * y, x), g * value
+    da, db = through(kind, g * y, x), g * value
     # Rounding has raised some of a and b, so their product might no longer fit in float16.
     return _by_row(da.to(dtype), FP8), _by_row(db.to(dtype), FP8), _by_row(value * y, FP8) if activation else None
 
@@ -159,7 +159,7 @@ def linear_activation(
     kind: str, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     a = F.linear(x, weight, bias)
-    return apply(kind, a), _through(kind, torch.ones_like(a), a) if training else None
+    return apply(kind, a), through(kind, torch.ones_like(a), a) if training else None
 
 
 def dact_product(

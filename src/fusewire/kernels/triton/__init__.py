@@ -1,11 +1,13 @@
 """The Triton back end."""
 
 from fusewire.kernels.triton.gemm.adapters import dropped_dgrad, dropped_fprop, dropped_wgrad
+from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_product
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product
 from fusewire.kernels.triton.multi_tensor.launch import adamw, clip, measure, update_scale, zero_if
 from fusewire.kernels.triton.quantize.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.triton.rowwise.activations import activate, activate_backward, gate_and_keep, kept_gate_backward
 from fusewire.kernels.triton.rowwise.dropout import dropout_add
+from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd
 from fusewire.kernels.triton.rowwise.gather import gather_rows
 from fusewire.kernels.triton.rowwise.loss import softmax
 from fusewire.kernels.triton.rowwise.norm import can_quantize, norm_bwd, norm_fwd

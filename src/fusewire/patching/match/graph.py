@@ -18,7 +18,7 @@ VIEWS = {"view", "reshape", "view_as", "transpose", "permute", "unsqueeze", "squ
 PIECES = {"getitem", "split", "chunk", "unbind", "narrow"}
 METADATA = {"shape", "size", "ndim", "dim", "dtype", "device"}
 PURE = ELEMENTWISE | REDUCTIONS | CASTS | VIEWS | PIECES | METADATA | {"cat", "stack", "repeat_interleave", "clone"}
-PURE |= {"relu", "clamp", "clip", "abs", "len", "isinstance", "min", "max"}
+PURE |= {"bmm", "relu", "clamp", "clip", "abs", "len", "isinstance", "min", "max"}
 
 
 class Unreadable(Exception):

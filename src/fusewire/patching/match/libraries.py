@@ -89,6 +89,18 @@ def picks_attention(method: object) -> bool:
     return isinstance(method, MethodType) and _is(method.__func__, "transformers", "get_interface")
 
 
+def experts_interface_of(module: nn.Module) -> Any:
+    """For a layer of experts whose forward is transformers' choice among implementations, the table of those."""
+    forward = type(module).forward
+    is_wrapper = _is(forward, "transformers", "forward") and "experts_interface" in forward.__code__.co_freevars
+    return inspect.getclosurevars(forward).nonlocals["experts_interface"] if is_wrapper else None
+
+
+def groups_experts(function: object) -> bool:
+    """transformers' implementations that compute a mixture of experts from the layer's weights and flags alone."""
+    return any(_is(function, "transformers", f"{name}_experts_forward") for name in ("grouped_mm", "auto"))
+
+
 def is_sdpa(function: object) -> bool:
     """transformers' default attention function, which hands its mask to torch's."""
     return _is(function, "transformers", "sdpa_attention_forward")

@@ -13,9 +13,9 @@ from fusewire.patching.match import layers, probe, smooth
 from fusewire.patching.match.graph import CASTS, ELEMENTWISE, PIECES, Known, Node, Present, Uses, Value, walk
 from fusewire.patching.match.recording import Recording
 
-_KINDS = ("gelu", "gelu_tanh", "silu", "quick_gelu")
+KINDS = ("gelu", "gelu_tanh", "silu", "quick_gelu")
 # From where activations are nearly linear to where they are their limits.
-_MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
+MAGNITUDES = (0.1, 1.0, 3.0, 30.0, 1000.0)
 # Operations whose result may be, or may hold, the very tensor that they were given.
 _PASSING = {*CASTS, "merge", "tuple", "bind", "unpack", "dropout"}
 
@@ -136,9 +136,9 @@ class Matcher:
             return lambda gate, up=1.0: apply(kind, gate) * up
 
         with probe.isolated():
-            inputs = [probe.scaled_rows(_MAGNITUDES, 64) for _ in firsts]
+            inputs = [probe.scaled_rows(MAGNITUDES, 64) for _ in firsts]
             for order in (firsts, firsts[::-1])[: len(firsts)]:
-                for kind in _KINDS:
+                for kind in KINDS:
                     run = functools.partial(theirs, order)
                     if (
                         probe.agrees(run, ours(kind), *inputs)

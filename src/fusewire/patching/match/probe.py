@@ -7,6 +7,7 @@ device. One input proves enough only for code without branches and kinks, which 
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,12 +54,12 @@ def scaled_rows(magnitudes: Sequence[float], *shape: int) -> Tensor:
     )
 
 
-def stand_in(module: nn.Module) -> nn.Module:
-    """A shallow copy of a module without children, with random parameters of its own."""
+def stand_in(module: nn.Module, **shapes: tuple[int, ...]) -> Any:
+    """A shallow copy of a module, with random parameters of its own. Those that are named get other shapes."""
     twin = object.__new__(type(module))  # `copy` would run the constructor of a module that FSDP2 has sharded.
     vars(twin).update({name: value for name, value in vars(module).items() if not is_added(name, value)})
     twin._parameters = {
-        name: None if parameter is None else nn.Parameter(random(*shape_of(parameter) or ()))
+        name: None if parameter is None else nn.Parameter(random(*shapes.get(name) or shape_of(parameter) or ()))
         for name, parameter in module._parameters.items()
     }
     return twin

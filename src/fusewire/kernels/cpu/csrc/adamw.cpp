@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include "pieces.h"
 #include "hashing.h"
+#include "pieces.h"
 
 namespace fusewire {
 namespace {

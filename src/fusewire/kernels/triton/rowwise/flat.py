@@ -20,11 +20,14 @@ def places(rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr)
     return row, column, (row < rows) & (column < WIDTH)
 
 
-def flat_launch(kernel: Any, width: int) -> Callable[..., None]:
-    """For a kernel whose first scalar is `rows`, and whose constants are those of `places`."""
+def flat_launch(kernel: Any, width: int, *constants: object, whole_rows: bool = False) -> Callable[..., None]:
+    """For a kernel whose first scalar is `rows`, and whose first constants are those of `places`.
+
+    With `whole_rows`, a program is started for each tile of rows, and must loop over their columns.
+    """
     columns = min(triton.next_power_of_2(width), _MOST_COLUMNS)
-    tile_rows, across = _TILE // columns, -(-width // columns)
-    launch = Launch(kernel, width, tile_rows, columns, num_warps=4)
+    tile_rows, across = _TILE // columns, 1 if whole_rows else -(-width // columns)
+    launch = Launch(kernel, width, tile_rows, columns, *constants, num_warps=4)
 
     def start(device: int, rows: int, tensors: Sequence[Any], *scalars: float) -> None:
         launch(device, -(-rows // tile_rows) * across, tensors, rows, *scalars)

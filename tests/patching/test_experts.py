@@ -1,0 +1,166 @@
+"""Mixtures of experts: what is fused, and that the loss and every gradient stay the unpatched model's."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+
+import fusewire as fw
+from fusewire.bench import accuracy
+from fusewire.runtime import backends
+from tests.patching.autograd_graph import node_names
+from tests.support import models, padding
+from tests.support.families import EXPERTS
+
+NODE = "FusedMoeMlpBackward"
+
+
+def pair(family="qwen3_moe", device="cpu", **config):
+    plain = models.language_model(family, initializer_range=0.2, **EXPERTS[family] | config).to(device)
+    return fw.patch(copy.deepcopy(plain)), plain
+
+
+def layers_of(model):
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+def fused_layers(model, batch):
+    return node_names(model(**batch).loss).count(NODE)
+
+
+@pytest.mark.parametrize("family", EXPERTS)
+@pytest.mark.slow(when=lambda family, interpreted: interpreted and family != "gpt_oss")
+def test_loss_and_gradients(family, kernels):
+    (patched, plain), batch = pair(family, kernels.device), models.tokens(kernels.device)
+    with kernels.proves_kernels_ran():
+        padding.assert_same_step(patched, plain, batch)
+    assert not fw.explain(patched).stepped_aside
+    assert fused_layers(patched, batch) == models.labels(patched)["moe_mlp"] == len(layers_of(plain)) > 0
+
+
+def test_gates_that_are_clamped():
+    (patched, plain), batch = pair("gpt_oss"), models.tokens()
+    before = patched(**batch).loss
+    for layer in (*layers_of(patched), *layers_of(plain)):
+        layer.limit = 0.5
+    padding.assert_same_step(patched, plain, batch)
+    assert patched(**batch).loss != before
+    assert fused_layers(patched, batch) == 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_padded_rows_checkpointing_and_the_routers_loss(family):
+    patched, plain = pair(family, output_router_logits=True, router_aux_loss_coef=1.0)
+    patched.gradient_checkpointing_enable()
+    padding.assert_same_step(patched, plain, batch := padding.batch(padding.RIGHT, "cpu"))
+    assert fused_layers(patched, batch) == 2
+
+
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_lora_on_the_experts_weights(is_patched_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        targets = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    patched, plain = pair()
+    patched = adapted(patched) if is_patched_first else fw.patch(adapted(fw.unpatch(patched)))
+    plain, batch = adapted(plain), models.tokens()
+    for _ in range(2):
+        padding.assert_same_step(patched, plain, batch)
+    assert fused_layers(patched, batch) == 2
+
+
+@pytest.mark.parametrize("family", EXPERTS)
+def test_in_16_bits_with_the_routing_held_fixed(family):
+    """A router may break a near tie otherwise after any change in rounding. Apart from that, the usual rule holds."""
+    (patched, plain), batch, choices = pair(family), models.tokens(), []
+    topk = torch.topk
+
+    def recorded(*arguments, **options):
+        choices.append((found := topk(*arguments, **options))[1])
+        return found
+
+    def results(model, choose):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "topk", choose)
+            patch.setattr(torch.Tensor, "topk", choose)
+            return {"gradients": padding.flat(models.loss_and_gradients(model, batch))}
+
+    def in_16_bits(model):
+        recalled = iter(choices)
+        return results(model.bfloat16(), lambda x, *_, **__: (x.gather(-1, index := next(recalled)), index))
+
+    exact = results(plain.bfloat16().float(), recorded)
+    assert choices
+    found, expected = (
+        accuracy.relative_error(in_16_bits(m)["gradients"], exact["gradients"]) for m in (patched, plain)
+    )
+    assert found < min(2 * expected, 0.1)
+    assert not fw.explain(patched).stepped_aside
+
+
+def _hook_the_activation(layer):
+    layer.act_fn.register_forward_hook(lambda module, args, output: 2 * output)
+
+
+def _gate_with(function):
+    class Changed:
+        _apply_gate = function
+
+    return lambda layer: setattr(layer, "__class__", type("Experts", (Changed, type(layer)), {}))
+
+
+def _swapped(self, packed):
+    up, gate = packed.chunk(2, -1)
+    return self.act_fn(gate) * up
+
+
+def _clamped_far_out(self, packed):
+    gate, up = packed.chunk(2, -1)
+    return (self.act_fn(gate) * up).clamp(max=1e9)
+
+
+def _two_limits(self, packed):
+    gate, up = packed.chunk(2, -1)
+    return self.act_fn(gate.clamp(max=1.0)) * up.clamp(-1.0, 1e9)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (_hook_the_activation, "calls or assigns something unknown"),
+        (_gate_with(_swapped), "matched no gated MLP"),
+        (_gate_with(_clamped_far_out), "clamps something other than"),
+        (_gate_with(_two_limits), "more than one limit"),
+        (lambda layer: setattr(layer, "act_fn", torch.nn.ReLU()), "uses relu"),
+        (lambda layer: setattr(layer.config, "_experts_implementation", "eager"), "the implementation 'eager'"),
+    ],
+)
+def test_any_other_layer_runs_its_own_code(change, reason):
+    (patched, plain), batch = pair(), models.tokens()
+    for layer in (*layers_of(patched), *layers_of(plain)):
+        change(layer)
+    padding.assert_same_step(patched, plain, batch)
+    report = fw.explain(patched)
+    assert reason in (report.left | report.stepped_aside)["model.layers.0.mlp.experts"]
+    assert fused_layers(patched, batch) == 0
+
+
+def test_kernels_that_no_gpu_has_checked_are_used_there_only_if_asked_for():
+    on_a_gpu = type("Tensor", (), {"is_cuda": True})
+    assert "FUSEWIRE_BACKEND=triton" in backends.untried(on_a_gpu)
+    with fw.backend("triton"):
+        assert backends.untried(on_a_gpu) is None
+
+
+def test_copies_and_compilation():
+    (patched, plain), batch = pair(), models.tokens()
+    for twin in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        padding.assert_same_step(twin, plain, batch)
+        assert fused_layers(twin, batch) == 2
+    patched.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+    padding.assert_same_step(patched, plain, batch)
