@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
-	$(BIN)/python tools/update_docs.py
+	$(BIN)/python -m tools.update_docs
 
 installation: $(VENV)/.dev
 	tools/check_installation.sh $(BIN)/python

@@ -1,4 +1,4 @@
-"""Write docs/results.md and its plots from the files in results/."""
+"""Write docs/results.md and its plots from the files in results/, and the table of families in docs/models.md."""
 
 import statistics
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.reports import figures, formats, plots
 from fusewire.bench.reports.tables import Table, figure, over_steady
 from fusewire.bench.results import OURS, Row, is_ours
+from tools import family_table
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = """# Results
@@ -378,6 +379,7 @@ def documents() -> dict[Path, str]:
         **defeats(machines),
     )
     files = {**job_plots, **step_plots, **curves, "results.md": page}
+    files["models.md"] = family_table.refreshed((ROOT / "docs" / "models.md").read_text(encoding="utf-8"))
     return {ROOT / "docs" / file: text for file, text in files.items()}
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from transformers.models.deepseek_v3 import modeling_deepseek_v3
 
 import fusewire as fw
 from tests.support import architectures, models
@@ -13,7 +14,7 @@ from tests.support import architectures, models
 
 def test_experts_are_named():
     report = fw.explain(fw.patch(models.language_model("mixtral")))
-    assert "mixture-of-experts" in report.left["model.layers.0.mlp.experts"]
+    assert report.fused["model.layers.0.mlp.experts"] == "moe_mlp"
     assert "model.layers.0.mlp.gate" in report.left
 
 
@@ -99,14 +100,18 @@ def test_a_loss_from_the_logits_has_stepped_aside():
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
-def test_deepseeks_rotation_is_judged_by_the_function_that_runs(interleaved):
+def test_deepseeks_rotation_is_judged_by_the_function_that_runs(interleaved, monkeypatch):
+    def unknown_rotary(q, k, cos, sin):
+        return k, q
+
+    monkeypatch.setattr(modeling_deepseek_v3, "apply_rotary_pos_emb_interleave", unknown_rotary)
     with torch.device("meta"):
         model = transformers.DeepseekV3Model(
             transformers.DeepseekV3Config(num_hidden_layers=1, rope_interleave=interleaved)
         )
     report, name = fw.explain(fw.patch(model)), "layers.0.self_attn"
     assert ("rope" in report.fused[name]) != interleaved
-    assert ("_interleave pairs or orders its elements" in report.left.get(name, "")) == interleaved
+    assert ("unknown_rotary rotates neither" in report.left.get(name, "")) == interleaved
 
 
 def test_layers_under_adapters_count_as_run():

@@ -26,10 +26,17 @@ _CONFIGS = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 99} | _NO_TOKENS,
     "bert": _ENCODER,
     "roberta": _ENCODER,
+    "modernbert": _ENCODER,
     "vit": _IMAGES | {"num_labels": 5},
     "clip": {"text_config": _ENCODER | _NO_TOKENS, "vision_config": _IMAGES, "projection_dim": 8},
 }
-_AUTO_CLASSES = {"bert": "ForMaskedLM", "roberta": "ForMaskedLM", "vit": "ForImageClassification", "clip": ""}
+_AUTO_CLASSES = {
+    "bert": "ForMaskedLM",
+    "roberta": "ForMaskedLM",
+    "modernbert": "ForMaskedLM",
+    "vit": "ForImageClassification",
+    "clip": "",
+}
 
 
 def language_model(family, **overrides):
@@ -66,7 +73,10 @@ def batch_for(family, device="cpu"):
 def loss_and_gradients(model, batch):
     model.zero_grad()
     outputs = model(**batch)
-    loss = outputs[1] if isinstance(outputs, tuple) else outputs.loss
+    if hasattr(outputs, "sample"):  # A diffusion model's prediction.
+        loss = outputs.sample.square().mean()
+    else:
+        loss = outputs[1] if isinstance(outputs, tuple) else outputs.loss
     loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad()

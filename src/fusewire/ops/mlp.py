@@ -105,7 +105,7 @@ def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[
     up, *left_by_up = weights[1].fprop(backend, x, dtype) if is_gated else (None, None, None)
     x8 = kept_quantized(x, recipe, needs[:-1])
     del x
-    if recipe.wgrad is not None and training and up is not None and not is_adapted:
+    if recipe.wgrad is not None and training and up is not None and not (is_adapted or needs[0].bias or needs[1].bias):
         gate8, up8, hidden8 = backend.gate_and_keep(kind, gate, up)
         hidden, kept = Operand(None, hidden8), (*gate8.for_saving(), *up8.for_saving(), None, None)
     elif not need_output and not (recipe.wgrad and needs[-1].matrix):
@@ -145,7 +145,10 @@ def mlp_bwd(
     if not recompute:
         ddown = w_down.wgrad(backend, recipe, dy, hidden, low_rank, dtype, down_needs)
         del hidden
-    bias, dbias = w_gate.bias if needs[0].bias else None, None
+    # The pass sums an ungated MLP's bias on its way. A gated one's are summed from what it has written.
+    is_gated = len(weights) == 3
+    bias, dbias = w_gate.bias if needs[0].bias and not is_gated else None, None
+    sums_later = [is_gated and need.bias for need in needs[:-1]]
     if not need_hidden:
         if recompute:
             hidden = _activation(backend, kind, gate, up, w_down.matrix.shape[1], grads[0])
@@ -167,7 +170,7 @@ def mlp_bwd(
                 gate.wide,
                 up.wide,
                 recipe.gradient_format(need_input, need_matrices),
-                wide=format is None or is_adapted or (need_matrices and recipe.wgrad is None),
+                wide=format is None or is_adapted or any(sums_later) or (need_matrices and recipe.wgrad is None),
                 bias=bias,
                 activation=recompute,
                 overwrite_grad=True,
@@ -184,6 +187,8 @@ def mlp_bwd(
     gradients: list[Any] = [None] * (1 if need_hidden else 4 * len(weights) - 3)
     for index, weight in enumerate(weights[:-1] if need_hidden else ()):
         amax, values = left[2 * index : 2 * index + 2]
+        if is_gated:
+            dbias = douts[index].wide.sum(0, dtype=weight.bias.dtype) if sums_later[index] else None  # type: ignore[union-attr]
         add_gradients(gradients, backend, settings, weight, needs[index], douts[index], dbias, input, amax, values)
     return [*gradients, ddown[0], dbias_down, *ddown[1:]]
 

@@ -1,4 +1,4 @@
-"""The steps between norms and products: views, splits, adds, dropouts, rotations and gates."""
+"""The steps between norms and products: views, splits, adds, dropouts and gates."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import torch
 from fusewire.kernels import Backend
 from fusewire.kernels.torch.gradients import gradients_of
 from fusewire.ops.poly_norm import poly_norm_as
-from fusewire.ops.rope import fits, has_heads_inside, rope
 from fusewire.ops.swiglu import swiglu, swiglu_bwd, swiglu_formula, swiglu_fwd
 from fusewire.plan.norm_step import Formula
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad, seed_in
@@ -133,58 +132,6 @@ class AddStep(Step):
 
     def compose(self, settings: Any, registers: list[Any]) -> None:
         self.forward(None, settings, registers)
-
-
-@dataclass
-class RopeStep(Step):
-    """Reads q, k, cos and sin. `partial` says whether the function also agrees on tables narrower than a head."""
-
-    partial: bool
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        self.kept = self.inputs[2:]
-
-    def bind(self, metas: list[Any], call: Call) -> Any:
-        q, k, cos, sin = tensors = [metas[register] for register in self.inputs]
-        if any(meta is None for meta in tensors) or [len(meta.shape) for meta in tensors] != [4, 4, 3, 3]:
-            raise Misfit("its rotary function is not confirmed for these shapes")
-        alike = k.shape[0] == q.shape[0] and k.shape[2:] == q.shape[2:] and cos.shape == sin.shape
-        if not (alike and fits(cos.shape, q.shape) and (self.partial or cos.shape[2] == q.shape[3])):
-            raise Misfit("its rotary function is not confirmed for these shapes")
-        # Wider tables would widen the results, which under autocast attention narrows again.
-        if not all(x.dtype in (call.autocast, promoted(x.dtype, promoted(cos.dtype, sin.dtype))) for x in (q, k)):
-            raise Misfit("its rotary tables are wider than its queries and keys")
-        learns = cos.needs_grad or sin.needs_grad
-        metas[self.outputs[0]], metas[self.outputs[1]] = [
-            Meta(x.shape, x.dtype, x.needs_grad or learns) for x in (q, k)
-        ]
-        return q, k, []
-
-    def forward(self, backend: Backend, settings: Any, registers: list[Any]) -> tuple[Any, ...]:
-        q, k, cos, sin = [registers[register] for register in self.inputs]
-        settings[2][:] = layouts = has_heads_inside(q), has_heads_inside(k)
-        registers[self.outputs[0]], registers[self.outputs[1]] = backend.rope_fwd(q, k, cos, sin, layouts)
-        return cos, sin
-
-    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
-        given = [grads[register] for register in self.outputs]
-        if given[0] is None and given[1] is None:
-            return
-        filled = [
-            saved[0].new_zeros(x.shape, dtype=x.dtype) if dy is None else in_dtype(dy, x.dtype)
-            for x, dy in zip(settings, given, strict=False)
-        ]
-        for register, x, dy, dx in zip(
-            self.inputs, settings, given, backend.rope_bwd(*filled, *saved, settings[2]), strict=False
-        ):
-            add_gradient(grads, register, dx if dy is not None and x.needs_grad else None)
-
-    def compose(self, settings: Any, registers: list[Any]) -> None:
-        registers[self.outputs[0]], registers[self.outputs[1]] = rope(
-            *[registers[register] for register in self.inputs]
-        )
 
 
 @dataclass

@@ -45,6 +45,13 @@ def _adapter(lora_a: Meta | None, lora_b: Any, p: Any, dtype: torch.dtype, call:
     return Adapter(lora_a.dtype if is_wider else None, float(p))
 
 
+def _halved(metas: list[Any]) -> list[Any]:
+    if any(meta is not None and (not meta.shape or meta.shape[0] % 2) for meta in (*metas[:2], metas[3])):
+        raise Misfit("its first layer's outputs have no two halves")
+    cut = [meta and meta._replace(shape=(meta.shape[0] // 2, *meta.shape[1:])) for meta in metas]
+    return [*cut[:2], metas[2], cut[3]]
+
+
 @dataclass
 class ProductStep(Step):
     """`kind` is an MLP's activation, or None for projections."""
@@ -62,6 +69,9 @@ class ProductStep(Step):
     outputs: tuple[int, ...]
     # A register for the adapters' seeds, then one for each one's low-rank values.
     carried: tuple[int, ...]
+    # Where one layer computes both the gate and the up projection: the half of its outputs that is each. It then stands
+    # in the place of both.
+    halves: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.inputs, self.kept = (self.x, *self.parameters), (self.x, self.cast)
@@ -79,9 +89,8 @@ class ProductStep(Step):
         widths: list[int] = []
         adapters: list[Adapter] = []
         for start in range(0, len(self.parameters), 4):
-            matrix, bias, lora_a, lora_b = tensors = [
-                metas[register] for register in self.parameters[start : start + 4]
-            ]
+            tensors = [metas[register] for register in self.parameters[start : start + 4]]
+            matrix, _, lora_a, lora_b = tensors = _halved(tensors) if start < 4 * len(self.halves) else tensors
             is_last = self.kind is not None and start + 4 == len(self.parameters)
             inputs = widths[0] if is_last else x.shape[-1]
             widths.append(outputs := matrix.shape[0] if matrix is not None and matrix.shape else 0)
@@ -94,12 +103,8 @@ class ProductStep(Step):
             if call.autocast is None and any(meta is not None and meta.dtype != dtype for meta in tensors[:2]):
                 raise Misfit("its input and its weights differ in dtype")
             adapters.append(_adapter(lora_a, lora_b, call.scalars[self.dropouts[start // 4]] or 0.0, dtype, call))
-            if (
-                self.kind is not None
-                and len(self.scales) == 3
-                and (bias is not None or (not is_last and outputs != widths[0]))
-            ):
-                raise Misfit("a gated MLP with biases, or with halves of different widths, has no kernel")
+            if self.kind is not None and not is_last and outputs != widths[0]:
+                raise Misfit("a gated MLP with halves of different widths has no kernel")
         scales = [call.scalars[place] if place else 1.0 for place in self.scales]
         if not all(isinstance(scale, (int, float)) for scale in scales):
             raise Misfit("its adapter has a learned scale")
@@ -117,7 +122,19 @@ class ProductStep(Step):
         inner = 0 if self.kind is None else 2 * widths[0]
         return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters * any(self.scales), inner)  # type: ignore[arg-type]
 
+    def _cut(self, parameters: Any) -> list[Any]:
+        """Views of the packed layer's halves. Both have the whole of the adapter's first matrix."""
+        pieces = [(t, t) if t is None or place == 2 else t.chunk(2) for place, t in enumerate(parameters[:4])]
+        return [*[both[half] for half in self.halves for both in pieces], *parameters[8:]]
+
+    def _joined(self, gradients: list[Any]) -> list[Any]:
+        pairs = zip(*[gradients[4 * half : 4 * half + 4] for half in self.halves], strict=True)
+        whole = [a if a is None else a + b if place == 2 else torch.cat((a, b)) for place, (a, b) in enumerate(pairs)]
+        return [*whole, *whole, *gradients[8:]]
+
     def _weights(self, settings: _Settings, parameters: Any, seeds: Any, low_ranks: Any = (None,) * 3) -> list[Weight]:
+        if self.halves:  # One adapter has one mask.
+            parameters, seeds = self._cut(parameters), seeds if seeds is None else (seeds[0], seeds[0], seeds[2])
         if not settings.adapters:
             return weights_of(parameters, settings.scales)
         adapters = [
@@ -162,7 +179,12 @@ class ProductStep(Step):
             refuse_higher_order(products.recipe.name)
             x = parameters[0].new_zeros(settings.input_shape, dtype=products.dtype) if x is None else x
             dx, *found = self.operator.formula_gradients(
-                products.kind, (x, *parameters), settings.scales, settings.needs, dys, [w.adapter for w in weights]
+                products.kind,
+                (x, *[tensor for weight in weights for tensor in weight[:4]]),
+                settings.scales,
+                settings.needs,
+                dys,
+                [weight.adapter for weight in weights],
             )
         else:
             del saved[:count]
@@ -172,12 +194,12 @@ class ProductStep(Step):
             )
             dx = dx if dx is None else dx.resize_(settings.input_shape)
         add_gradient(grads, self.x, dx)
-        for register, gradient in zip(self.parameters, found, strict=True):
+        for register, gradient in zip(self.parameters, self._joined(found) if self.halves else found, strict=True):
             grads[register] = gradient
 
     def compose(self, settings: _Settings, registers: list[Any]) -> None:
         products = settings.products
-        weights = weights_of([registers[register] for register in self.parameters], settings.scales)
+        weights = self._weights(settings, [registers[register] for register in self.parameters], None)
         outputs = self.operator(
             products.kind, in_dtype(registers[self.x], products.dtype), weights, products.recipe.name
         )

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fusewire import kernels
 from fusewire.ops.operator import take_saved
 from fusewire.plan import clock
-from fusewire.plan.light_steps import RopeStep
 from fusewire.plan.norm_step import NormStep
+from fusewire.plan.rope_step import RopeStep
 from fusewire.plan.step import Call, Meta, Misfit, Step, needs_grad
 from fusewire.runtime import autocast, backends, warmup
 from fusewire.runtime.guards import PLAIN_TYPES, is_plain, needs_formula, needs_reference_backward
@@ -60,7 +60,7 @@ class Segment:
         ]
         # Two rare cases are left to the operators' own autograd: a norm of channels, and rotary tables that learn.
         self._has_axis = any(isinstance(step, NormStep) and step.formula.axis is not None for step in steps)
-        self.tables = [register for step in steps if isinstance(step, RopeStep) for register in step.inputs[2:]]
+        self.tables = [register for step in steps if isinstance(step, RopeStep) for register in step.inputs[-2:]]
         # The last kind of call and what was decided for it. The blocks of one step all make the same kind.
         self._last: tuple[Any, Any, Any] = None, None, None
         self._rehearsed: set[tuple[Any, ...]] = set()

@@ -16,9 +16,10 @@ REDUCTIONS = {"mean", "sum", "var", "std", "norm", "vector_norm", "layer_norm", 
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
 VIEWS = {"view", "reshape", "view_as", "transpose", "permute", "unsqueeze", "squeeze", "flatten", "unflatten", "expand"}
 PIECES = {"getitem", "split", "chunk", "unbind", "narrow"}
+COMPLEX = {"view_as_complex", "view_as_real"}
 METADATA = {"shape", "size", "ndim", "dim", "dtype", "device"}
 PURE = ELEMENTWISE | REDUCTIONS | CASTS | VIEWS | PIECES | METADATA | {"cat", "stack", "repeat_interleave", "clone"}
-PURE |= {"bmm", "relu", "clamp", "clip", "abs", "len", "isinstance", "min", "max"}
+PURE |= COMPLEX | {"bmm", "relu", "clamp", "clip", "abs", "len", "isinstance", "min", "max"}
 
 
 class Unreadable(Exception):

@@ -21,6 +21,8 @@ class Layer(NamedTuple):
     scale: str | None
     precision: str
     dropout: str | None
+    # Of a layer that computes both an MLP's gate and its up projection: which half of its outputs is meant.
+    half: int | None = None
 
 
 class ModuleReader(CallReader):
@@ -57,20 +59,29 @@ class ModuleReader(CallReader):
         function = libraries.function_behind(callee.value)
         if not (libraries.may_read_function(function) and rotations.is_named_so(function.__name__)):
             return super().understand(callee, arguments)
-        if not arguments.are(4) or any(isinstance(value, (Known, Items)) for value in arguments.positional):
-            self.notes.setdefault(self.owner, f"{function.__name__} takes other arguments than q, k, cos and sin")
+        tensors, settings = arguments.positional, arguments.keywords
+        if any(isinstance(value, (Known, Items)) or value.code[0] == "*" for value in tensors) or not all(
+            isinstance(value, Known) and type(value.value) is int for value in settings.values()
+        ):
+            self.notes.setdefault(
+                self.owner, f"{function.__name__} takes other arguments than tensors and their tables"
+            )
             raise Unreadable
-        rotation = rotations.find(function)
-        if isinstance(rotation.partial, str):
-            self.notes.setdefault(self.owner, rotation.partial)
+        keywords = tuple((name, self.pin(value)) for name, value in settings.items())  # type: ignore[arg-type]
+        rotation = rotations.find(function, len(tensors), keywords)
+        if isinstance(rotation.form, str):
+            self.notes.setdefault(self.owner, rotation.form)
             raise Unreadable
         # The `kernels` package wraps the function in a module, of a class of its own.
         test = f"{callee.again} is {self.constant(function)}" if function is callee.value else self._unhindered(callee)
         self.guard(f"{test} and {self.constant(rotation.holds)}(None)", f"{describe(callee)} has been replaced")
-        names = self.variable(), self.variable()
+        if rotation.is_complex:
+            parts = (f"{self.constant(rotations.part_of)}({tensors[-1].code}, {part!r})" for part in ("real", "imag"))
+            tensors = [*tensors[:-1], *map(Value, parts)]
+        names = tuple(self.variable() for _ in tensors[:-2])
         code = f"{', '.join(names)} = {callee.code}({arguments.code})"
-        self.add(Node("rope", names, code, tuple(arguments.positional), detail=rotation.partial))
-        return Items.of(map(Value, names))
+        self.add(Node("rope", names, code, tuple(tensors), detail=rotation.form))
+        return Items.of(map(Value, names)) if names[1:] else Value(names[0])
 
     def _unhindered(self, module: Known) -> str:
         kind = type(module.value)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusewire.kernels.torch.linear import apply
 from fusewire.ops.products import MOST_WEIGHTS
-from fusewire.patching.match import layers, probe, smooth
+from fusewire.patching.match import probe, smooth
 from fusewire.patching.match.graph import CASTS, ELEMENTWISE, PIECES, Known, Node, Present, Uses, Value, walk
 from fusewire.patching.match.recording import Recording
 
@@ -74,20 +74,16 @@ class Matcher:
             other not in parts for node in parts[:-1] for name in node.targets for other in self._uses.readers[name]
         ):
             found = "has hidden values that other code reads"
-        elif len(firsts) == 2 and not self._lack_biases([*firsts, last]):
-            found = "is gated and has biases, so its layers and its gate are fused one by one"
-        elif any(node.op in PIECES for node in between):
-            found = "splits one layer's output, so its layers are not joined"
-        elif all(node.op in (*ELEMENTWISE, *CASTS, "dtype") for node in between):
+        elif all(node.op in (*ELEMENTWISE, *CASTS, "dtype") or _halves(node, firsts, between) for node in between):
             found = self._activation(firsts, between, hidden) or found
+        elif any(node.op in PIECES for node in between):
+            found = "splits one layer's output otherwise than in two halves, so its layers are not joined"
         if isinstance(found, str):
             if not any(node.op == "norm_module" for node in between):
                 self._recording.notes.setdefault(common_owner(parts), f"its MLP {found}")
             return
         kind, order = found
-        self._replace(
-            last, "products", parts, last.targets, firsts[0].args, (kind, [node.detail for node in (*order, last)])
-        )
+        self._replace(last, "products", parts, last.targets, firsts[0].args, (kind, [*order, last.detail]))
 
     def _past_cast(self, last: Node) -> tuple[Value, list[Node]]:
         """A layer's input before a branch that may cast it to the layer's dtype, as in T5, and that branch's nodes.
@@ -110,16 +106,7 @@ class Matcher:
         )
         return (hidden, casts) if is_harmless else (last.args[0], [])
 
-    def _lack_biases(self, nodes: list[Node]) -> bool:
-        outcomes = []
-        for module in (node.detail.module for node in nodes):
-            outcomes.append(layers.base_of(module.value).bias is None)
-            base = module.again + "._modules['base_layer']" * layers.is_lora(module.value)
-            test = f"({self._recording.constant(layers.tensor_of)}({base}, 'bias') is None) is {outcomes[-1]}"
-            self._recording.guard(test, f"{module.path}'s bias has changed", required=False)
-        return all(outcomes)
-
-    def _activation(self, firsts: list[Node], between: list[Node], result: Value) -> tuple[str, list[Node]] | None:
+    def _activation(self, firsts: list[Node], between: list[Node], result: Value) -> tuple[str, list[Any]] | None:
         """Its kind, and the first layers with the gate in front. The nodes are run on test inputs."""
         knowns = [known for node in between for value in node.args for known in smooth.knowns_in(value)]
         if not all(isinstance(known.value, (int, float, str, torch.dtype, type(None))) for known in knowns):
@@ -127,8 +114,12 @@ class Matcher:
         scope = self._recording.constants | {known.code: known.value for known in knowns}
         code = compile("\n".join(node.code for node in between), "<fusewire probe>", "exec")
 
-        def theirs(order: list[Node], *inputs: Tensor) -> Tensor:
-            values = {node.targets[0]: x for node, x in zip(order, inputs, strict=True)}
+        is_packed = any(node.op == "chunk" for node in between)
+        found = [firsts[0].detail._replace(half=half) for half in (0, 1)] if is_packed else [n.detail for n in firsts]
+
+        def theirs(step: int, *inputs: Tensor) -> Tensor:
+            outputs = [torch.cat(inputs[::step], -1)] if is_packed else inputs[::step]
+            values = {node.targets[0]: x for node, x in zip(firsts, outputs, strict=True)}
             exec(code, scope, values)
             return values[result.code]
 
@@ -136,17 +127,17 @@ class Matcher:
             return lambda gate, up=1.0: apply(kind, gate) * up
 
         with probe.isolated():
-            inputs = [probe.scaled_rows(MAGNITUDES, 64) for _ in firsts]
-            for order in (firsts, firsts[::-1])[: len(firsts)]:
+            inputs = [probe.scaled_rows(MAGNITUDES, 64) for _ in found]
+            for step in (1, -1)[: len(found)]:
                 for kind in KINDS:
-                    run = functools.partial(theirs, order)
+                    run = functools.partial(theirs, step)
                     if (
                         probe.agrees(run, ours(kind), *inputs)
                         and run(*(x.bfloat16() for x in inputs)).dtype is torch.bfloat16
                     ):
                         for known in knowns:
                             self._pin_before(known, between[0])
-                        return kind, order
+                        return kind, found[::step]
         return None
 
     def _pin_before(self, known: Known, place: Node) -> None:
@@ -190,6 +181,15 @@ class Matcher:
         siblings = siblings[:MOST_WEIGHTS]
         targets, details = [node.targets[0] for node in siblings], [node.detail for node in siblings]
         self._replace(first, "products", siblings, targets, first.args, (None, details))
+
+
+def _halves(node: Node, firsts: list[Node], between: list[Node]) -> bool:
+    """Whether the node is part of `gate, up = first(x).chunk(2, -1)`, which holds at any rank and width."""
+    if node.op == "unpack":
+        return any(other.op == "chunk" and other.targets[0] == node.args[0].code for other in between)
+    settings = [value.code if isinstance(value, Known) and value.source is None else None for value in node.args[1:]]
+    is_of_first = len(firsts) == 1 and bool(node.args) and node.args[0].code == firsts[0].targets[0]
+    return node.op == "chunk" and is_of_first and settings == ["(2)", "(-1)"]
 
 
 def is_plain_add(node: Node) -> bool:

@@ -1,7 +1,8 @@
-"""Rotary embeddings: any function of q, k, cos and sin that is proved to compute `rope`."""
+"""Rotary embeddings: any function of one or two tensors and their tables that is proved to be a form of `rope`."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,54 +11,108 @@ from torch import Tensor
 from fusewire.kernels import torch as reference
 from fusewire.patching.match import probe, smooth
 from fusewire.patching.match.calls import Arguments, CallReader
-from fusewire.patching.match.graph import PIECES, VIEWS, Items, Known, Present, Unreadable, Value
+from fusewire.patching.match.graph import COMPLEX, PIECES, VIEWS, Known, Present, Unreadable, Value, literal, walk
+from fusewire.plan.rope_step import Form, Layout, Tables
 
-_OPERATIONS = {"add", "sub", "mul", "neg", "floordiv", "cat", "stack", "repeat_interleave"} | VIEWS | PIECES
+_OPERATIONS = {"add", "sub", "mul", "neg", "floordiv", "cat", "stack", "repeat_interleave"} | VIEWS | PIECES | COMPLEX
 # Two widths of a head, since a function might have one written into it.
 _PROBE_DIMS = (16, 520)
+# Integers that a call gives by keyword, such as the dimension of the heads.
+Keywords = tuple[tuple[str, int], ...]
 
 
 class Rotation(NamedTuple):
-    """While it `holds`: whether the function also agrees on tables narrower than a head, or why it is not `rope`."""
+    """While it `holds`: the function's form, or why it has none."""
 
     holds: Callable[[Any], bool]
-    partial: bool | str
+    form: Form | str
+    # Whether cos and sin come as one complex table.
+    is_complex: bool
 
 
 def is_named_so(name: str) -> bool:
     return not {"rope", "rotary"}.isdisjoint(name.lower().split("_"))
 
 
+def part_of(table: Any, part: str) -> Tensor | None:
+    """The "real" or the "imag" part of a complex table."""
+    return getattr(table, part) if isinstance(table, Tensor) and table.is_complex() else None
+
+
 @functools.lru_cache(maxsize=256)
-def _rotations(function: Any) -> list[Rotation]:
+def _rotations(function: Any, count: int, keywords: Keywords) -> list[Rotation]:
     return []
 
 
-def find(function: Any) -> Rotation:
-    known = _rotations(function)
+def find(function: Any, count: int, keywords: Keywords) -> Rotation:
+    """For a call with `count` tensors."""
+    known = _rotations(function, count, keywords)
     if not known or not known[0].holds(None):
-        reader = CallReader()
+        reader, is_complex = CallReader(), False
+        inputs: list[Value] = [Present(reader.variable()) for _ in range(count)]
         try:
-            outcome: bool | str = _read(reader, function)
+            arguments = Arguments(inputs, {name: literal(value) for name, value in keywords})
+            reader.inline(Known(reader.constant(function), function), arguments)
+            smooth.prove(reader, _OPERATIONS)
+            is_complex = any(node.op in COMPLEX for node in walk(reader.nodes))
+            with probe.isolated():
+                form: Form | str = _Prober(functools.partial(function, **dict(keywords)), count, is_complex).form()
         except Unreadable as reason:
-            outcome = f"{function.__name__} {reason}"
-        known[:] = [Rotation(reader.compiled_guards(), outcome)]
+            form = f"{function.__name__} {reason}"
+        known[:] = [Rotation(reader.compiled_guards(), form, is_complex)]
     return known[0]
 
 
-def _read(reader: CallReader, function: Any) -> bool:
-    inputs: list[Value] = [Present(reader.variable()) for _ in range(4)]
-    result = reader.inline(Known(reader.constant(function), function), Arguments(inputs, {}))
-    smooth.prove(reader, _OPERATIONS)
-    with probe.isolated():
-        if not isinstance(result, Items) or not all(_agrees(function, dim, dim) for dim in _PROBE_DIMS):
-            raise Unreadable("pairs or orders its elements otherwise than rope, which rotates the two halves of a head")
-        return all(_agrees(function, dim, dim // 2) for dim in _PROBE_DIMS)
+def _candidates() -> Iterator[Form]:
+    orders = (False, False), (True, True), (True, False)
+    for layout, tables, order in itertools.product(Layout, Tables, orders):
+        yield Form(layout, tables, *order)
 
 
-def _agrees(function: Callable[..., Any], dim: int, width: int) -> bool:
-    def joined(rotate: Callable[..., Any]) -> Callable[..., Tensor]:
-        return lambda *inputs: torch.cat(rotate(*inputs), 1)
+class _Prober:
+    def __init__(self, function: Callable[..., Any], count: int, is_complex: bool) -> None:
+        self._function, self._is_complex, self._rotated = function, is_complex, count - 2 + is_complex
 
-    shapes = (2, 4, 5, dim), (2, 3, 5, dim), (2, 5, width), (2, 5, width)
-    return probe.agrees(joined(function), joined(reference.rope_fwd), *(probe.random(*shape) for shape in shapes))
+    def form(self) -> Form:
+        for form in _candidates() if self._rotated in (1, 2) else ():
+            if all(self._agrees(form, dim, dim) for dim in _PROBE_DIMS):
+                if not self._gives_bfloat16(form, torch.float32 if self._is_complex else torch.bfloat16):
+                    raise Unreadable("does not return 16-bit tensors in their own dtype")
+                keeps_dtype = self._gives_bfloat16(form, torch.float32)
+                is_partial = all(self._agrees(form, dim, dim // 2) for dim in _PROBE_DIMS)
+                needs_no_batch = form.layout is not Layout.HEADS_FIRST and all(
+                    self._agrees(form._replace(layout=Layout.NO_BATCH), dim, dim // (1 + is_partial))
+                    for dim in _PROBE_DIMS
+                )
+                return form._replace(is_partial=is_partial, keeps_dtype=keeps_dtype, needs_no_batch=needs_no_batch)
+        raise Unreadable("rotates neither the two halves of a head nor its neighbouring elements")
+
+    def _gives_bfloat16(self, form: Form, tables: torch.dtype) -> bool:
+        *given, cos, sin = self._inputs(form, _PROBE_DIMS[0], _PROBE_DIMS[0])
+        try:
+            results = self._theirs(*map(Tensor.bfloat16, given), cos.to(tables), sin.to(tables))
+        except RuntimeError:
+            return False
+        return all(y.dtype is torch.bfloat16 for y in results)
+
+    def _theirs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        found = self._function(*inputs[:-2], *[torch.complex(*inputs[-2:])] if self._is_complex else inputs[-2:])
+        return found if self._rotated == 2 and type(found) is tuple else (found,)
+
+    def _inputs(self, form: Form, dim: int, width: int) -> list[Tensor]:
+        orders = form.layout.value.split(", ")
+        sizes = [{"batch": 2, "heads": heads, "seq": 5, "dim": dim} for heads in (4, 3)[: self._rotated]]
+        table = *(2, 5)[4 - len(orders) :], width // 2 if form.tables is Tables.BY_PAIR else width
+        shapes = [[size[name] for name in orders] for size in sizes]
+        return [probe.random(*shape) for shape in (*shapes, table, table)]
+
+    def _agrees(self, form: Form, dim: int, width: int) -> bool:
+        heads = form.layout.value.split(", ").index("heads")
+
+        def ours(*inputs: Tensor) -> Tensor:
+            return torch.cat(form.rotated(reference.rope_fwd, [*inputs[:-2]], *form.kernel_tables(*inputs[-2:])), heads)
+
+        def theirs(*inputs: Tensor) -> Tensor:
+            return torch.cat(self._theirs(*inputs), heads)
+
+        return probe.agrees(theirs, ours, *self._inputs(form, dim, width))

@@ -16,6 +16,7 @@ from fusewire.patching.match.blocks import Refused
 from fusewire.patching.match.graph import PIECES, VIEWS, Node, Uses, Value, literal
 from fusewire.patching.match.patterns import is_plain_add
 from fusewire.patching.match.recording import Recording
+from fusewire.plan.rope_step import Layout
 
 _BATCH, _LENGTH = 10007, 10009
 # No arithmetic is among them, so each size that they give is the batch's, the length or a constant.
@@ -91,10 +92,11 @@ class TokenProof:
         if node.op == "products":
             members = node.detail[1]
             sizes = [_sizes(layers.base_of(layer.module.value)) for layer in members]
-            self.multiplications += sum(inputs * outputs for inputs, outputs in sizes)
+            self.multiplications += sum(inputs * outputs for inputs, outputs in sizes[members[0].half is not None :])
             return [_tensor(*x.shape[:-1], outputs) for _, outputs in sizes[-len(node.targets) :]]
         if node.op in ("rope", "attention"):
-            if len(tensors) != (2 if node.op == "rope" else 3) or not all(map(_is_by_head, tensors)):
+            is_usual = node.op == "attention" or node.detail.layout is Layout.HEADS_FIRST
+            if not is_usual or len(tensors) != (2 if node.op == "rope" else 3) or not all(map(_is_by_head, tensors)):
                 return None
             return [torch.empty_like(y) for y in tensors] if node.op == "rope" else [_tensor(*x.transpose(1, 2).shape)]
         if node.op in ("norm", "gate"):

@@ -9,9 +9,10 @@ from fusewire.patching.match.patterns import common_owner
 from fusewire.patching.match.recording import Recording
 from fusewire.plan.attention_step import AttentionStep
 from fusewire.plan.block_plan import Fused
-from fusewire.plan.light_steps import AddStep, DropoutStep, GateStep, RopeStep, SplitStep, ViewStep
+from fusewire.plan.light_steps import AddStep, DropoutStep, GateStep, SplitStep, ViewStep
 from fusewire.plan.norm_step import NormStep
 from fusewire.plan.product_step import ProductStep
+from fusewire.plan.rope_step import RopeStep
 from fusewire.plan.segment import Segment
 from fusewire.plan.step import Step
 
@@ -102,10 +103,12 @@ class SegmentBuilder:
             return SplitStep(node.detail, inputs, outputs)
         if node.op == "products":
             kind, layers = node.detail
-            parameters = tuple(self._fetched(code) for layer in layers for code in layer.tensors)
+            halves = tuple(layer.half for layer in layers if layer.half is not None)
+            parameters = tuple(self._fetched(code) for layer in layers[bool(halves) :] for code in layer.tensors)
+            parameters = parameters[: 4 * bool(halves)] + parameters
             places = (tuple(self._scalar(layer[place]) for layer in layers) for place in (2, 3, 4))
             x8, carried = self._copies8.get(node.args[0].code, 0), tuple(self._register() for _ in (0, *layers))
-            return ProductStep(kind, inputs[0], x8, self._register(), parameters, *places, outputs, carried)  # type: ignore[call-arg]
+            return ProductStep(kind, inputs[0], x8, self._register(), parameters, *places, outputs, carried, halves)  # type: ignore[call-arg]
         if node.op == "gate":
             module, weight, bias = self._norm_module(node.detail) if node.detail else (0, 0, 0)
             return GateStep(node.detail and node.detail[1], module, (inputs[0], weight, bias, (*inputs, 0)[1]), outputs)
