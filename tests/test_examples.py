@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PRETRAINED = ("--model", "distilbert/distilgpt2", "--steps", "2", "--length", "16")
 COMPLETIONS = ("--model", "distilbert/distilgpt2", "--steps", "2", "--words", "8", "--batch", "2")
 EMBEDDINGS = ("--model", "sentence-transformers/all-MiniLM-L6-v2", "--steps", "4", "--words", "8")
-NEEDS = {"sft_with_trl": "trl", "sentence_embeddings": "sentence_transformers"}
+NEEDS = {"qlora": "bitsandbytes", "sft_with_trl": "trl", "sentence_embeddings": "sentence_transformers"}
 
 
 def assert_loss_falls(printed):
@@ -30,6 +30,7 @@ def assert_loss_falls(printed):
         pytest.param("lora_on_8_bits", PRETRAINED, marks=pytest.mark.hub),
         pytest.param("preference_training", PRETRAINED, marks=pytest.mark.hub),
         pytest.param("sft_with_trl", COMPLETIONS, marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("qlora", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("lora_with_peft", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("sentence_embeddings", EMBEDDINGS, marks=[pytest.mark.hub, pytest.mark.slow]),
         ("vit_switchback", ("--width", "64", "--layers", "1", "--steps", "10")),

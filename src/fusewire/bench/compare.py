@@ -71,10 +71,14 @@ def _check_options(recipe: models.Recipe, given: dict[str, Any], chats: Path | N
             raise UsageError(f"--{option} needs {_FINE_TUNING}")
     if recipe.trainer and profile:
         raise UsageError("--profile does not apply to --trainer")
+    if recipe.four_bit and not recipe.has_adapters:
+        raise UsageError("--four-bit freezes the model, so it needs adapters: pass --lora")
     if recipe.lora and recipe.adapter:
         raise UsageError(f"--lora does not apply to {recipe.name}, which holds adapters already")
     if recipe.has_adapters:
         require("peft", "peft", "training adapters")
+    if recipe.four_bit:
+        require("bitsandbytes", None, "fusewire compare --four-bit")
     if recipe.trainer:
         require("trl", None, "fusewire compare --trainer")
 
@@ -118,6 +122,7 @@ def row(comparison: Comparison, contenders: dict[str, Row]) -> Row:
         precision: precision,
         f"seed {recipe.seed}": recipe.seed,
         f"LoRA {recipe.lora}": recipe.lora,
+        "nf4": recipe.four_bit,
         "varying lengths": recipe.vary_lengths,
         "checkpointing": recipe.checkpointing and not recipe.padded,
         "no checkpointing": recipe.padded and not recipe.checkpointing,

@@ -38,6 +38,8 @@ class Recipe:
     lora: int = 0
     vary_lengths: bool = False
     checkpointing: bool = False
+    # Whether the layers under the adapters are in bitsandbytes' nf4.
+    four_bit: bool = False
     # A PEFT folder, whose adapters are trained on `source`.
     adapter: str | None = None
     # A fine-tuning job: its rows differ in length, up to `length`, and are padded. The fields below are for these.
@@ -273,6 +275,8 @@ def with_adapters(model: Any, recipe: Recipe) -> nn.Module:
         return model
     import peft
 
+    if recipe.four_bit:
+        _to_four_bits(model, recipe.autocast or recipe.dtype)
     torch.manual_seed(recipe.seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT finds GPT-2's weight layout by itself.
@@ -291,6 +295,26 @@ def with_adapters(model: Any, recipe: Recipe) -> nn.Module:
     if recipe.padded:
         seed_adapters(model, recipe.seed)
     return model
+
+
+def _to_four_bits(model: Any, compute_dtype: torch.dtype) -> None:
+    """As transformers would load it: every linear layer but the head in nf4, with nested scales."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name in [name for name, layer in model.named_modules() if type(layer) is nn.Linear]:
+        if (layer := model.get_submodule(name)) is not model.get_output_embeddings():
+            packed = Linear4bit(layer.in_features, layer.out_features, False, compute_dtype, True, "nf4", device="meta")
+            packed.weight = Params4bit(
+                layer.weight.data, False, compress_statistics=True, quant_type="nf4", module=packed
+            )
+            packed.bias = layer.bias
+            model.set_submodule(name, packed.to(layer.weight.device))
+    if not any(isinstance(layer, Linear4bit) for layer in model.modules()):
+        raise UsageError("--four-bit needs a model with nn.Linear layers, and this one has none but its head")
+    model.is_loaded_in_4bit = True
+    if model.device.type == "cuda":  # A model that is loaded in 4 bits never holds the wider weights.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(model.device)
 
 
 @torch.no_grad()

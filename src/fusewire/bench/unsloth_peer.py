@@ -37,7 +37,7 @@ def load(recipe: Recipe) -> Any:
         recipe.source,
         max_seq_length=recipe.length,
         dtype=recipe.autocast or recipe.dtype,
-        load_in_4bit=False,
+        load_in_4bit=recipe.four_bit,
         full_finetuning=not recipe.lora,
         # It would otherwise train 16-bit weights in float32, which no other contender does.
         float32_mixed_precision=None if recipe.lora else recipe.dtype is torch.float32,

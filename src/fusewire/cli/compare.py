@@ -58,6 +58,7 @@ def compare(
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Show each run's figures as it ends, what was fused, and tracebacks.")
     ] = False,
+    four_bit: Annotated[bool, typer.Option("--four-bit", help="Keep the layers under the adapters in nf4.")] = False,
 ) -> None:
     """Train a model with and without fusewire from the same weights. Fails if the losses part."""
     peers = options.names("--against", against if no_eager else f"eager,{against}", training_peers.PEERS)
@@ -82,6 +83,7 @@ def compare(
             length=length,
             seed=seed,
             lora=lora,
+            four_bit=four_bit,
             vary_lengths=vary_lengths,
         )
         names, contenders = (*peers, *comparison.precisions), {}

@@ -95,7 +95,7 @@ def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[
     training = need_input or any(map(any, needs))
     is_adapted = not (w_gate.lora_a is None and weights[1].lora_a is None and w_down.lora_a is None)
     if recipe.fprop is None and not is_gated and not is_adapted:
-        matrix, bias = in_dtype(w_gate.matrix, dtype), in_dtype(w_gate.bias, dtype)
+        matrix, bias = in_dtype(w_gate.dense(dtype), dtype), in_dtype(w_gate.bias, dtype)
         value, dact = backend.linear_activation(kind, x.wide, matrix, bias, training)
         y = w_down.fprop(backend, Operand(value), dtype)[0] if need_output else None
         return [y], Saved(hidden=value if needs[-1].matrix else None, dact=dact)
@@ -153,7 +153,7 @@ def mlp_bwd(
         if recompute:
             hidden = _activation(backend, kind, gate, up, w_down.matrix.shape[1], grads[0])
     elif dact is not None:
-        wide, dbias = backend.dact_product(dy.wide, in_dtype(w_down.matrix, dtype), dact, bias, last_use)
+        wide, dbias = backend.dact_product(dy.wide, in_dtype(w_down.dense(dtype), dtype), dact, bias, last_use)
         douts: Sequence[Operand] = (Operand(wide),)
     else:
         dhidden = w_down.dgrad(backend, dy, low_rank[1], left[4], dtype)

@@ -143,6 +143,8 @@ def _why_left(module: nn.Module, own: state.State) -> str:
         return f"skipped by the pattern {own.skipped!r}"
     if layers.is_linear(module):
         return "a linear layer with no neighbour to fuse with, so it runs torch's own product"
+    if layers.is_fusable(module):
+        return "a 4-bit layer with no adapter and no neighbour to fuse with, so it runs bitsandbytes' own product"
     if "expert" in f"{own.name} {type(module).__name__}".lower():
         return "only experts whose weights are stacked as gate_up_proj and down_proj are fused"
     return f"there is no fused kernel for a {type(module).__name__}"

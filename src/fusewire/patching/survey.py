@@ -105,7 +105,7 @@ def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
     own = states[module]
     if isinstance(module, ScriptModule) or type(module).forward is nn.Module.forward:
         return
-    if layers.is_linear(module):
+    if layers.is_fusable(module):
         quantizing.decide_alone(module, own)
         return
     has_experts = may_be_experts(module)

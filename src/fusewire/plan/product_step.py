@@ -1,5 +1,7 @@
 """Linear layers as a step: up to three that read one input, or those of an MLP."""
 
+import itertools
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,9 +16,13 @@ from fusewire.ops.products import Settings, refuse_higher_order, weights_of
 from fusewire.ops.projections import PROJECTIONS
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
 from fusewire.quant import recipe
+from fusewire.quant.four_bit import Format, FourBitMatrix
 from fusewire.quant.weight import Adapter, Weight
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.tensors import as_rows, in_dtype
+
+# In a step of generation with up to this many rows, reading the weights is all the work.
+_MOST_GENERATED = 64
 
 
 class _Settings(NamedTuple):
@@ -29,6 +35,8 @@ class _Settings(NamedTuple):
     # Each adapter's dtype and dropout. Empty if no layer has an adapter.
     adapters: list[Adapter]
     inner_width: int
+    # Each layer's `Format` or None. Empty if no layer is in 4 bits.
+    formats: list[Any]
 
 
 def _adapter(lora_a: Meta | None, lora_b: Any, p: Any, dtype: torch.dtype, call: Call) -> Adapter:
@@ -45,11 +53,30 @@ def _adapter(lora_a: Meta | None, lora_b: Any, p: Any, dtype: torch.dtype, call:
     return Adapter(lora_a.dtype if is_wider else None, float(p))
 
 
+def _expanded(values: Meta, format: Format | str, x: Meta, dtype: torch.dtype, call: Call) -> Meta:
+    """The matrix that a 4-bit layer stands for."""
+    if isinstance(format, str):
+        raise Misfit(format)
+    if (computed := format.compute_dtype or x.dtype) is not dtype:
+        raise Misfit(f"its input is {dtype}, and its 4-bit layers compute in {computed}")
+    if values.needs_grad or math.prod(values.shape) * values.dtype.itemsize != (math.prod(format.shape) + 1) // 2:
+        raise Misfit("its 4-bit weight is not whole and frozen")
+    if call.is_composed:
+        raise Misfit("4-bit layers run bitsandbytes' code while they are compiled or traced")
+    if x.shape[1:-1] == (1,) and x.shape[0] <= _MOST_GENERATED and not torch.is_grad_enabled():
+        raise Misfit("bitsandbytes generates tokens without expanding its weights")
+    return Meta(format.shape, dtype, False)
+
+
 def _halved(metas: list[Any]) -> list[Any]:
     if any(meta is not None and (not meta.shape or meta.shape[0] % 2) for meta in (*metas[:2], metas[3])):
         raise Misfit("its first layer's outputs have no two halves")
     cut = [meta and meta._replace(shape=(meta.shape[0] // 2, *meta.shape[1:])) for meta in metas]
     return [*cut[:2], metas[2], cut[3]]
+
+
+def _halves_of(tensor: Any) -> Any:
+    return [tensor._replace(half=half) for half in (0, 1)] if type(tensor) is FourBitMatrix else tensor.chunk(2)
 
 
 @dataclass
@@ -72,10 +99,14 @@ class ProductStep(Step):
     # Where one layer computes both the gate and the up projection: the half of its outputs that is each. It then stands
     # in the place of both.
     halves: tuple[int, ...] = ()
+    # For each layer in 4 bits: the place of its format among the scalars, then the four registers of its scales.
+    four_bit: tuple[tuple[int, ...], ...] = ()
 
     def __post_init__(self) -> None:
-        self.inputs, self.kept = (self.x, *self.parameters), (self.x, self.cast)
-        self._parameters_in = operator.itemgetter(*self.parameters)
+        self._scales = tuple(register for layer in self.four_bit for register in layer[1:])
+        self.inputs, self.kept = (self.x, *self.parameters, *self._scales), (self.x, self.cast)
+        self.opaque = *self._scales, *[self.parameters[4 * i] for i, layer in enumerate(self.four_bit) if layer]
+        self._parameters_in = operator.itemgetter(*self.inputs[1:])
         self.operator = PROJECTIONS if self.kind is None else MLP
 
     def bind(self, metas: list[Any], call: Call) -> _Settings:
@@ -86,10 +117,13 @@ class ProductStep(Step):
             raise Misfit("its layers differ in precision")
         recipe.check(precision, call.like)
         dtype = call.autocast or x.dtype
+        formats = [call.scalars[layer[0]] if layer else None for layer in self.four_bit] * bool(self._scales)
         widths: list[int] = []
         adapters: list[Adapter] = []
         for start in range(0, len(self.parameters), 4):
             tensors = [metas[register] for register in self.parameters[start : start + 4]]
+            if formats and formats[start // 4]:
+                tensors[0] = _expanded(tensors[0], formats[start // 4], x, dtype, call)
             matrix, _, lora_a, lora_b = tensors = _halved(tensors) if start < 4 * len(self.halves) else tensors
             is_last = self.kind is not None and start + 4 == len(self.parameters)
             inputs = widths[0] if is_last else x.shape[-1]
@@ -109,7 +143,7 @@ class ProductStep(Step):
         if not all(isinstance(scale, (int, float)) for scale in scales):
             raise Misfit("its adapter has a learned scale")
         needs, shapes = (
-            needs_grad(metas, self.inputs),
+            needs_grad(metas, (self.x, *self.parameters)),
             [(*x.shape[:-1], width) for width in widths[-len(self.outputs) :]],
         )
         for index, (register, shape) in enumerate(zip(self.outputs, shapes, strict=True)):
@@ -120,11 +154,12 @@ class ProductStep(Step):
         reads_input = self.kind is not None or any(need.matrix or need.lora_a for need in products.needs)
         keeps_input = reads_input and self.operator.keeps_input(products)
         inner = 0 if self.kind is None else 2 * widths[0]
-        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters * any(self.scales), inner)  # type: ignore[arg-type]
+        adapters *= any(self.scales)
+        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters, inner, formats)  # type: ignore[arg-type]
 
     def _cut(self, parameters: Any) -> list[Any]:
         """Views of the packed layer's halves. Both have the whole of the adapter's first matrix."""
-        pieces = [(t, t) if t is None or place == 2 else t.chunk(2) for place, t in enumerate(parameters[:4])]
+        pieces = [(t, t) if t is None or place == 2 else _halves_of(t) for place, t in enumerate(parameters[:4])]
         return [*[both[half] for half in self.halves for both in pieces], *parameters[8:]]
 
     def _joined(self, gradients: list[Any]) -> list[Any]:
@@ -133,6 +168,11 @@ class ProductStep(Step):
         return [*whole, *whole, *gradients[8:]]
 
     def _weights(self, settings: _Settings, parameters: Any, seeds: Any, low_ranks: Any = (None,) * 3) -> list[Weight]:
+        if settings.formats:
+            parameters, scales = list(parameters[: len(self.parameters)]), iter(parameters[len(self.parameters) :])
+            for index, format in enumerate(settings.formats):
+                if format:
+                    parameters[4 * index] = FourBitMatrix(format, parameters[4 * index], *itertools.islice(scales, 4))
         if self.halves:  # One adapter has one mask.
             parameters, seeds = self._cut(parameters), seeds if seeds is None else (seeds[0], seeds[0], seeds[2])
         if not settings.adapters:
@@ -180,7 +220,7 @@ class ProductStep(Step):
             x = parameters[0].new_zeros(settings.input_shape, dtype=products.dtype) if x is None else x
             dx, *found = self.operator.formula_gradients(
                 products.kind,
-                (x, *[tensor for weight in weights for tensor in weight[:4]]),
+                (x, *[tensor for w in weights for tensor in (w.dense(products.dtype), *w[1:4])]),
                 settings.scales,
                 settings.needs,
                 dys,

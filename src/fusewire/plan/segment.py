@@ -61,6 +61,7 @@ class Segment:
         # Two rare cases are left to the operators' own autograd: a norm of channels, and rotary tables that learn.
         self._has_axis = any(isinstance(step, NormStep) and step.formula.axis is not None for step in steps)
         self.tables = [register for step in steps if isinstance(step, RopeStep) for register in step.inputs[-2:]]
+        self._opaque = {register for step in steps for register in step.opaque}
         # The last kind of call and what was decided for it. The blocks of one step all make the same kind.
         self._last: tuple[Any, Any, Any] = None, None, None
         self._rehearsed: set[tuple[Any, ...]] = set()
@@ -126,8 +127,11 @@ class Segment:
     ) -> Bound | str:
         """The reference back end composes the steps, unless it `may_emulate` the kernels."""
         like, grad_enabled = tensors[0], torch.is_grad_enabled()
-        for tensor in (like, *[tensor for tensor in tensors if tensor is not None]):
-            if not is_plain(tensor) or tensor.dtype not in backends.KERNEL_DTYPES or tensor.is_nested:
+        for register, tensor in zip(self.inputs, tensors, strict=True):
+            if tensor is None and tensor is not like:
+                continue
+            is_known = is_plain(tensor) and (tensor.dtype in backends.KERNEL_DTYPES or register in self._opaque)
+            if not is_known or tensor.is_nested:
                 return f"no kernel takes a {type(tensor).__name__} of {getattr(tensor, 'dtype', 'no dtype')}"
             if tensor.device != like.device or tensor.layout is not torch.strided:
                 return "its tensors are not all dense and on one device"

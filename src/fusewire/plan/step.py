@@ -47,6 +47,8 @@ class Step:
     kept: tuple[int, ...] = ()
     # Small registers that it fills unless they are filled already: the seeds and such that a second forward pass needs.
     carried: tuple[int, ...] = ()
+    # Inputs that hold packed values, and so may be of any dtype.
+    opaque: tuple[int, ...] = ()
 
     def bind(self, metas: list[Any], call: Call) -> Any:
         """Check the inputs' metas, and fill in the outputs'."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusewire.kernels import Backend
 from fusewire.kernels import torch as reference
 from fusewire.kernels.operands import FP8, Operand, QuantizedTensor
+from fusewire.quant.four_bit import FourBitMatrix
 from fusewire.quant.recipe import Recipe
 from fusewire.runtime.devices import has_wide_products
 from fusewire.runtime.tensors import Tensors, in_dtype
@@ -42,12 +43,17 @@ class Weight(NamedTuple):
     Float32 tensors under autocast are cast where they are used, so no copy of them is kept for backward.
     """
 
-    matrix: Tensor
+    # A tensor, or a `FourBitMatrix`.
+    matrix: Any
     bias: Tensor | None = None
     lora_a: Any = None
     lora_b: Any = None
     scale: float = 1.0
     adapter: Adapter = Adapter()
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """The matrix as a tensor. One in 4 bits is expanded to `dtype`."""
+        return self.matrix.dense(dtype) if type(self.matrix) is FourBitMatrix else self.matrix
 
     def formula(self, x: Tensor) -> Tensor:
         """The layer in plain operations, without quantising."""
@@ -76,7 +82,7 @@ class Weight(NamedTuple):
 
     def fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
         """The output, then for backward: the matrix's amax if it was quantised, and the adapter's low-rank values."""
-        matrix, bias, lora_a, lora_b = self[:4]
+        matrix, (bias, lora_a, lora_b) = self.dense(dtype), self[1:4]
         low_rank: Any = None
         addend = None
         if lora_a is not None:
@@ -130,11 +136,11 @@ class Weight(NamedTuple):
                 addend = torch.mm(dlow_rank, lora_a) if addend is None else addend.addmm_(dlow_rank, lora_a)
             addend = in_dtype(addend, dtype)
         if dy.quantized is None:
-            matrix = in_dtype(self.matrix, dtype)
+            matrix = in_dtype(self.dense(dtype), dtype)
             return torch.mm(dy.wide, matrix) if addend is None else addend.addmm_(dy.wide, matrix)
         if amax is not None and amax.shape[0] != 1:
             amax = amax.amax(0, keepdim=True) if amax.shape[0] else None
-        matrix8 = quantize_matrix(backend, self.matrix.t(), dy.quantized.values.dtype, by_row, amax)
+        matrix8 = quantize_matrix(backend, self.dense(dtype).t(), dy.quantized.values.dtype, by_row, amax)
         return backend.product(dy.quantized, matrix8, dtype, addend=addend)
 
     def wgrad(

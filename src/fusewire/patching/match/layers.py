@@ -8,8 +8,9 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusewire.patching import state
-from fusewire.patching.match import sharding
+from fusewire.patching.match import four_bit, sharding
 
+_LORA_LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 _GATHERED_ALONE = "is gathered on its own by ZeRO-3; deepspeed.utils.set_z3_leaf_modules gathers whole blocks"
 
 
@@ -22,8 +23,13 @@ def is_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward or is_conv1d
 
 
+def is_fusable(module: nn.Module) -> bool:
+    """A layer that a `Weight` can stand for."""
+    return is_linear(module) or four_bit.is_one(module)
+
+
 def is_lora(module: nn.Module) -> bool:
-    return type(module).__name__ == "Linear" and type(module).__module__ == "peft.tuners.lora.layer"
+    return (type(module).__module__, type(module).__name__) in _LORA_LAYERS
 
 
 def base_of(module: Any) -> nn.Module:
@@ -73,7 +79,9 @@ def is_unhindered(child: nn.Module, kind: type, forward: object) -> bool:
 def adapter_of(layer: Any) -> str | None:
     """The name of a LoRA layer's one active adapter, "" if only its base runs, or None if PEFT's code must run."""
     children, downs = layer._modules, layer._modules["lora_A"]._modules
-    if hindrance(base := children["base_layer"]) or not is_linear(base):
+    if hindrance(base := children["base_layer"]) or not (
+        is_linear if type(layer).__name__ == "Linear" else four_bit.is_one
+    )(base):
         return None
     active = [name for name in layer.active_adapters if name in downs]
     if layer.disable_adapters or layer.merged or not active:

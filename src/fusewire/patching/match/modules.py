@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching.match import layers, libraries, norms, rotations, sharding
+from fusewire.patching.match import four_bit, layers, libraries, norms, rotations, sharding
 from fusewire.patching.match.calls import Arguments, CallReader
 from fusewire.patching.match.graph import Items, Known, Node, Unreadable, Value, literal
 from fusewire.patching.match.recording import describe
@@ -23,6 +23,8 @@ class Layer(NamedTuple):
     dropout: str | None
     # Of a layer that computes both an MLP's gate and its up projection: which half of its outputs is meant.
     half: int | None = None
+    # Of a layer in 4 bits: its format, then the four tensors of its scales.
+    four_bit: tuple[str, ...] = ()
 
 
 class ModuleReader(CallReader):
@@ -98,7 +100,7 @@ class ModuleReader(CallReader):
         self.guard(self._unhindered(module), f"{module.path} has been hooked or replaced")
         if arguments.are(1) and (result := self._leaf(module, arguments.positional[0])) is not None:
             return result
-        if layers.is_lora(child) or layers.is_linear(child) or norms.may_be_one(child):
+        if layers.is_lora(child) or layers.is_fusable(child) or norms.may_be_one(child):
             raise Unreadable
         forward = Known(self.constant(kind.forward), kind.forward, path=module.path)
         return self.inline(forward, Arguments([module, *arguments.positional], arguments.keywords))
@@ -136,7 +138,7 @@ class ModuleReader(CallReader):
         child, is_root = module.value, module is self.root
         # Where no kernel serves the call, a child still tries its own fusion.
         code = f"{self.constant(type(child).forward)}(m0, {x.code})" if is_root else f"{module.code}.forward({x.code})"
-        if layers.is_linear(child):
+        if layers.is_fusable(child):
             return self.emit("linear_module", code, x, detail=self._layer(module, module.code, None))
         if layers.is_lora(child) and not is_root and (adapter := layers.adapter_of(child)) is not None:
             test = f"{self.constant(layers.adapter_of)}({module.again}) == {adapter!r}"
@@ -166,4 +168,11 @@ class ModuleReader(CallReader):
             tensors.append(adapter and f"{fetch}({module.code}._modules[{part!r}]._modules[{adapter!r}], 'weight')")
         scale = adapter and f"{module.code}.scaling[{adapter!r}]"
         dropout = adapter and f"{self.constant(layers.dropout_of)}({module.code}, {adapter!r})"
-        return Layer(module, tuple(tensors), scale, f"{self.constant(layers.precision_of)}({base})", dropout)
+        layer = Layer(module, tuple(tensors), scale, f"{self.constant(layers.precision_of)}({base})", dropout)
+        if not four_bit.is_one(layers.base_of(module.value)):
+            return layer
+        scales = [f"{self.constant(four_bit.scales_of)}({base}, {part})" for part in range(4)]
+        return layer._replace(
+            tensors=(f"{self.constant(four_bit.values_of)}({base})", *tensors[1:]),
+            four_bit=(f"{self.constant(four_bit.format_of)}({base})", *scales),
+        )

@@ -108,7 +108,13 @@ class SegmentBuilder:
             parameters = parameters[: 4 * bool(halves)] + parameters
             places = (tuple(self._scalar(layer[place]) for layer in layers) for place in (2, 3, 4))
             x8, carried = self._copies8.get(node.args[0].code, 0), tuple(self._register() for _ in (0, *layers))
-            return ProductStep(kind, inputs[0], x8, self._register(), parameters, *places, outputs, carried, halves)  # type: ignore[call-arg]
+            four_bit = tuple(
+                (self._scalar(layer.four_bit[0]), *map(self._fetched, layer.four_bit[1:])) if layer.four_bit else ()
+                for layer in layers
+            )
+            return ProductStep(
+                kind, inputs[0], x8, self._register(), parameters, *places, outputs, carried, halves, four_bit
+            )  # type: ignore[call-arg]
         if node.op == "gate":
             module, weight, bias = self._norm_module(node.detail) if node.detail else (0, 0, 0)
             return GateStep(node.detail and node.detail[1], module, (inputs[0], weight, bias, (*inputs, 0)[1]), outputs)
@@ -148,6 +154,7 @@ def described(node: Node, segment: int) -> Fused:
         if kind is not None:
             label = _MLP_LABELS.get((kind, len(layers)), "gelu_mlp" if len(layers) == 2 else "geglu_mlp")
         label = ", ".join(filter(None, (label, "LoRA" * any(layer.scale for layer in layers))))
+        label += ", 4-bit" * bool(label and any(layer.four_bit for layer in layers))
         return Fused(label, owner, tuple(layer.module.path for layer in layers), segment)
     if node.op not in ("norm", "gate"):
         return Fused("rope" * (node.op == "rope"), owner, (), segment)

@@ -1,0 +1,41 @@
+"""bitsandbytes' 4-bit layers: what a step needs of one, read on each call."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusewire.quant.four_bit import Format
+
+
+def is_one(module: nn.Module) -> bool:
+    library = sys.modules.get("bitsandbytes.nn")
+    return library is not None and type(module).forward is library.Linear4bit.forward and not module._modules
+
+
+def _state_of(layer: Any) -> Any:
+    """FSDP replaces the weight with a plain parameter, so the layer keeps the state too."""
+    return getattr(layer._parameters.get("weight"), "quant_state", None) or layer.quant_state
+
+
+def format_of(layer: Any) -> Format | str:
+    """Or why the layer must run its own code."""
+    state = _state_of(layer)
+    if state is None or len(state.shape) != 2:
+        return "its 4-bit weight has not been quantised yet"
+    if getattr(state, "packing_format_for_cpu", False):
+        return "bitsandbytes has rearranged its 4-bit weight for inference"
+    scale_block = state.state2.blocksize if state.nested else 0
+    return Format(tuple(state.shape), state.quant_type, state.blocksize, scale_block, state.dtype, layer.compute_dtype)
+
+
+def values_of(layer: Any) -> Tensor:
+    return layer.weight.data
+
+
+def scales_of(layer: Any, part: int) -> Tensor | None:
+    """One of the four tensors that follow the values in a `FourBitMatrix`."""
+    state = _state_of(layer)
+    if state is None or (part and not state.nested):
+        return None
+    return (state.state2.absmax, state.state2.code, state.offset)[part - 1] if part else state.absmax

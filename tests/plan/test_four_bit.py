@@ -1,0 +1,145 @@
+"""QLoRA: a base in bitsandbytes' 4 bits gives bitsandbytes' results, with every option of `patch`."""
+
+import itertools
+import weakref
+
+import peft
+import pytest
+import torch
+import transformers
+
+import fusewire as fw
+from fusewire.bench import accuracy
+from fusewire.patching.match import four_bit
+from fusewire.quant.four_bit import FourBitMatrix
+from tests.support import graphs, models, padding
+
+bitsandbytes = pytest.importorskip("bitsandbytes")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# bitsandbytes' kernels for a CPU need rows of whole blocks.
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.1}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(family="llama", dtype=torch.float32, lora=None, prepared=False, **options):
+        torch.manual_seed(0)
+        sizes = {"n_embd": 64} if family == "gpt2" else SIZES
+        models.language_model(family, **sizes).save_pretrained(tmp_path)
+        options = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype} | options
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{k}": v for k, v in options.items()})
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=config, dtype=dtype, device_map=DEVICE
+        )
+        model = peft.prepare_model_for_kbit_training(model) if prepared else model
+        adapters = {"target_modules": "all-linear", "init_lora_weights": False} | (lora or {})
+        return peft.get_peft_model(model, peft.LoraConfig(r=4, **adapters)).train()
+
+    return load
+
+
+def matrix_of(layer):
+    scales = [four_bit.scales_of(layer, part) for part in range(4)]
+    return FourBitMatrix(four_bit.format_of(layer), four_bit.values_of(layer), *scales)
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("kind", "nested"), itertools.product(["nf4", "fp4"], [False, True]))
+def test_the_weights_are_bitsandbytes_own(kind, nested, storage):
+    for dtype in (torch.float32, torch.bfloat16):
+        layer = bitsandbytes.nn.Linear4bit(128, 48, False, None, nested, kind, storage).to(dtype).to(DEVICE)
+        expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        torch.testing.assert_close(matrix_of(layer).dense(torch.bfloat16), expected.bfloat16(), rtol=0, atol=0)
+        torch.testing.assert_close(matrix_of(layer).dense(dtype), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"lora": {"target_modules": ["q_proj", "v_proj"]}, "quant_type": "fp4", "use_double_quant": False}),
+        ("qwen2", {"quant_storage": torch.float32}),
+        ("phi3", {}),
+        ("gpt2", {"lora": {"target_modules": ["c_attn"]}}),
+    ],
+)
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_the_adapters_gradients(family, options, is_padded, load, fastest):
+    plain, patched = load(family, **options), fw.patch(load(family, **options))
+    with fastest.proves_kernels_ran(8):
+        padding.assert_same_step(
+            patched, plain, padding.batch(padding.RIGHT, DEVICE) if is_padded else models.tokens(DEVICE)
+        )
+    report = fw.explain(patched)
+    assert any("_mlp" in label and "4-bit" in label for label in report.fused.values()), report
+    assert not report.stepped_aside, report
+    assert report.last_step["unpad"].startswith("dropped") == is_padded
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_in_16_bits_the_error_is_at_most_twice_eager(prepared, load):
+    """A prepared model has float32 norms and head, checkpoints, and runs under autocast."""
+    batch = padding.batch(padding.RIGHT, DEVICE)
+
+    def gradients(model, autocast):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            return padding.flat(models.loss_and_gradients(model, batch))
+
+    exact = gradients(load(dtype=torch.bfloat16, prepared=True, compute_dtype=torch.float32), False)
+    plain, patched = (load(dtype=torch.bfloat16, prepared=prepared) for _ in range(2))
+    found, expected = (accuracy.relative_error(gradients(m, prepared), exact) for m in (fw.patch(patched), plain))
+    assert found < min(2 * expected, 0.1)
+    assert not fw.explain(patched).stepped_aside
+    assert padding.did(patched, "unpad").startswith("dropped")
+
+
+@pytest.mark.parametrize("options", [{"recompute": "auto"}, {}], ids=str)
+def test_graphs_and_recomputation(options, load, monkeypatch):
+    if DEVICE == "cpu":
+        graphs.emulate(monkeypatch)
+    plain, patched = load(), fw.patch(load(), **options)
+    patched.gradient_checkpointing_enable()
+    for _ in range(3):
+        padding.assert_same_step(patched, plain, padding.batch(padding.RIGHT, DEVICE))
+    assert DEVICE != "cpu" or "replayed 2 blocks" in padding.did(patched, "graphs")
+
+
+def test_in_8_bits(load):
+    plain, patched, batch = load(), fw.patch(load(), precision="int8", quantize_small=True), models.tokens(DEVICE)
+    error = accuracy.relative_error(*(padding.flat(models.loss_and_gradients(m, batch)) for m in (patched, plain)))
+    assert 1e-3 < error < 0.1
+    assert "swiglu_mlp (int8), LoRA, 4-bit" in fw.explain(patched).fused.values()
+
+
+def test_only_one_layer_is_expanded_at_a_time(load, monkeypatch):
+    dense, alive, counts = FourBitMatrix.dense, weakref.WeakValueDictionary(), []
+
+    def watched(matrix, dtype):
+        counts.append(len(alive))
+        alive[len(counts)] = expanded = dense(matrix, dtype)
+        return expanded
+
+    monkeypatch.setattr(FourBitMatrix, "dense", watched)
+    models.loss_and_gradients(fw.patch(load(lora={"lora_dropout": 0.1})), models.tokens(DEVICE))
+    # Forward for seven layers in each of two blocks, and backward for all but the first three.
+    assert counts == [0] * 25
+
+
+def test_merging_generation_and_other_dtypes_stay_bitsandbytes(load):
+    plain, patched, batch = load(), fw.patch(load()), models.tokens(DEVICE)
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(batch["input_ids"][:, :1]).logits for model in (patched, plain)))
+    assert "generates tokens" in str(fw.explain(patched).stepped_aside)
+    found, expected = (model.merge_and_unload().train() for model in (patched, plain))
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(found(**batch).loss, expected(**batch).loss)
+
+    plain, patched = load(compute_dtype=torch.bfloat16), fw.patch(load(compute_dtype=torch.bfloat16))
+    torch.testing.assert_close(patched(**batch).loss, plain(**batch).loss, rtol=1e-3, atol=0)
+    assert "compute in torch.bfloat16" in str(fw.explain(patched).stepped_aside)
+
+
+def test_other_quantised_layers_are_named():
+    model = models.language_model("llama")
+    model.model.layers[0].mlp.up_proj = bitsandbytes.nn.Linear8bitLt(32, 64, bias=False)
+    assert "Linear8bitLt" in fw.explain(fw.patch(model)).left["model.layers.0.mlp.up_proj"]
