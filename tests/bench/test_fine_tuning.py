@@ -73,6 +73,17 @@ def test_a_job_has_checkpointing_and_float32_adapters_with_dropout_on_a_bfloat16
     assert model.get_base_model().model.layers[0].gradient_checkpointing
 
 
+def test_a_job_in_4_bits_keeps_only_its_head_wide():
+    pytest.importorskip("bitsandbytes")
+    recipe = dataclasses.replace(TINY, four_bit=True)
+    model = models.with_adapters(models.build(recipe, CPU), recipe)
+    bases = [module.base_layer.weight for module in model.modules() if hasattr(module, "base_layer")]
+    assert [(weight.dtype, weight.quant_state.quant_type) for weight in bases] == [(torch.uint8, "nf4")] * 7
+    assert model.lm_head.weight.dtype is torch.float32
+    with pytest.raises(UsageError, match="--four-bit freezes the model"):
+        compare.prepare("tiny", CPU, Path(__file__), None, four_bit=True)
+
+
 def test_recompute_adds_runs_of_ours_and_reaches_only_those(monkeypatch):
     ours = compare.prepare("chat-tiny", CPU, Path(__file__), "none,int8", recompute=True).precisions
     assert ours == {"fusewire": None, "fusewire recompute=auto": None, "fusewire recompute=auto int8": "int8"}

@@ -68,12 +68,13 @@ class ExpertsFusion(Fusion):
         return _on_chosen_rows(x, weights[0], weights[1], gate) if is_dense else _routed(module, given, weights, gate)
 
 
-def _routed(module: Any, given: tuple[Any, ...], weights: list[Tensor], gate: Gate) -> Tensor:
+def _routed(module: Any, given: tuple[Any, ...], weights: list[Any], gate: Gate) -> Tensor:
     """As in transformers, the products run in the weights' dtype whatever autocast says."""
     (x, index, weight), (first, second, *biases) = given, weights
+    b_first, b_second = biases or (None, None)
     first, second = (first.mT, second.mT) if module.is_transposed else (first, second)
     with autocast.disabled(x):
-        return mixture(x.to(first.dtype), index, weight, first, second, *biases, gate=gate).to(x.dtype)  # type: ignore[misc]
+        return mixture(x.to(first.dtype), index, weight, first, second, b_first, b_second, gate).to(x.dtype)
 
 
 def _on_chosen_rows(x: Tensor, first: Tensor, second: Tensor, gate: Gate) -> Tensor:

@@ -117,7 +117,7 @@ class ProductStep(Step):
             raise Misfit("its layers differ in precision")
         recipe.check(precision, call.like)
         dtype = call.autocast or x.dtype
-        formats = [call.scalars[layer[0]] if layer else None for layer in self.four_bit] * bool(self._scales)
+        formats: list[Any] = [call.scalars[layer[0]] if layer else None for layer in self.four_bit] * bool(self._scales)
         widths: list[int] = []
         adapters: list[Adapter] = []
         for start in range(0, len(self.parameters), 4):

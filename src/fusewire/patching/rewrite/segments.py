@@ -102,23 +102,33 @@ class SegmentBuilder:
         if node.op == "split":
             return SplitStep(node.detail, inputs, outputs)
         if node.op == "products":
-            kind, layers = node.detail
-            halves = tuple(layer.half for layer in layers if layer.half is not None)
-            parameters = tuple(self._fetched(code) for layer in layers[bool(halves) :] for code in layer.tensors)
-            parameters = parameters[: 4 * bool(halves)] + parameters
-            places = (tuple(self._scalar(layer[place]) for layer in layers) for place in (2, 3, 4))
-            x8, carried = self._copies8.get(node.args[0].code, 0), tuple(self._register() for _ in (0, *layers))
-            four_bit = tuple(
-                (self._scalar(layer.four_bit[0]), *map(self._fetched, layer.four_bit[1:])) if layer.four_bit else ()
-                for layer in layers
-            )
-            return ProductStep(
-                kind, inputs[0], x8, self._register(), parameters, *places, outputs, carried, halves, four_bit
-            )  # type: ignore[call-arg]
+            return self._products(node, inputs[0], outputs)
         if node.op == "gate":
             module, weight, bias = self._norm_module(node.detail) if node.detail else (0, 0, 0)
             return GateStep(node.detail and node.detail[1], module, (inputs[0], weight, bias, (*inputs, 0)[1]), outputs)
         return RopeStep(node.detail, inputs, outputs) if node.op == "rope" else AddStep(inputs, outputs)
+
+    def _products(self, node: Node, x: int, outputs: tuple[int, ...]) -> ProductStep:
+        kind, layers = node.detail
+        halves = tuple(layer.half for layer in layers if layer.half is not None)
+        parameters = tuple(self._fetched(code) for layer in layers[bool(halves) :] for code in layer.tensors)
+        return ProductStep(
+            kind,
+            x,
+            x8=self._copies8.get(node.args[0].code, 0),
+            cast=self._register(),
+            parameters=parameters[: 4 * bool(halves)] + parameters,
+            scales=tuple(self._scalar(layer.scale) for layer in layers),
+            precisions=tuple(self._scalar(layer.precision) for layer in layers),
+            dropouts=tuple(self._scalar(layer.dropout) for layer in layers),
+            outputs=outputs,
+            carried=tuple(self._register() for _ in (0, *layers)),
+            halves=halves,
+            four_bit=tuple(
+                (self._scalar(layer.four_bit[0]), *map(self._fetched, layer.four_bit[1:])) if layer.four_bit else ()
+                for layer in layers
+            ),
+        )
 
     def _norm(self, node: Node) -> NormStep:
         (x, *rest), (y, *total) = node.args, node.targets
