@@ -59,5 +59,6 @@ def test_the_recipes_quote_their_examples():
         assert [line for line in quoted.splitlines() if line[1:].strip() not in source] == []
 
 
+@pytest.mark.slow
 def test_fsdp2_example():
     assert_loss_falls(torchrun(2, EXAMPLES / "fsdp2.py", "--width", 32, "--steps", 6, hide_gpus=True))

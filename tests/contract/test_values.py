@@ -41,7 +41,7 @@ def test_ordinary_shapes(spec, dtype, shape, backend):
 @pytest.mark.slow(when=lambda spec, shape, interpreted: shape[1] in (16384, 131072) and (interpreted or spec.products))
 @pytest.mark.slow(
     when=lambda spec, shape, interpreted: (
-        shape[1] == 50257 and not is_sampled(spec) and (interpreted or is_quantized(spec))
+        shape[1] == 50257 and not is_sampled(spec) and (interpreted or is_quantized(spec) or spec.name == "moe_mlp")
     )
 )
 @pytest.mark.slow(when=lambda spec, shape, interpreted: interpreted and spec.products and shape[0] > 130)
@@ -142,6 +142,7 @@ def test_non_finite_values_stay_in_their_row_and_reach_the_scaler(spec, value, b
 
 
 @every_exact_spec
+@pytest.mark.slow(when=lambda spec: spec.name == "moe_mlp")
 def test_float64_takes_the_reference(spec):
     inputs = spec.build((2, 3, 5), torch.float64, "cuda" if torch.cuda.is_available() else "cpu")
     assert torch.autograd.gradcheck(

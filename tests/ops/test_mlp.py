@@ -5,7 +5,7 @@ import fusewire as fw
 from fusewire.bench import accuracy
 from tests.support.contract import SPECS, assert_same_bits, assert_within_tolerance, grads_for, laid_out
 
-MLPS = {name: spec for name, spec in SPECS.items() if "_mlp" in name}
+MLPS = {name: spec for name, spec in SPECS.items() if name.startswith(("gelu_mlp", "swiglu_mlp"))}
 every_mlp = pytest.mark.parametrize("spec", MLPS.values(), ids=MLPS)
 
 

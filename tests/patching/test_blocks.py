@@ -253,8 +253,13 @@ def test_a_rotary_function_that_is_replaced_later_is_called(monkeypatch):
     assert "has been replaced" in fw.explain(patched).stepped_aside["model.layers.0.self_attn"]
 
 
-def test_another_rotation_is_left_and_named():
-    assert "otherwise than rope" in fw.explain(fw.patch(models.language_model("glm"))).left["model.layers.0.self_attn"]
+def test_another_rotation_is_left_and_named(monkeypatch):
+    def rotate_half(x):
+        first, second = x.chunk(2, -1)
+        return torch.cat((second, -first), -1)
+
+    monkeypatch.setattr(modeling_llama, "rotate_half", rotate_half)
+    assert "rotates neither" in fw.explain(fw.patch(models.language_model("llama"))).left["model.layers.0.self_attn"]
 
 
 SOURCE = """

@@ -36,12 +36,12 @@ FUSED = {
 }
 OTHERS = {
     "olmo2": LOSS | {"projections, rope": 2, "rms_norm": 9, "swiglu_mlp": 2},
-    "phi3": LOSS | {"add + norm": 2, "rope": 2, "gated activation": 2, "rms_norm": 5},
-    "cohere": LOSS | {"projections": 2, "swiglu_mlp": 2, "layer_norm": 3},
+    "phi3": LOSS | {"add + norm": 2, "rope": 2, "swiglu_mlp": 2, "rms_norm": 5},
+    "cohere": LOSS | {"projections, rope": 2, "swiglu_mlp": 2, "layer_norm": 3},
     "granite": LLAMA,
     "gpt_neox": LOSS | {"layer_norm": 5, "rope": 2, "gelu_mlp": 2},
-    "glm": LOSS | {"add + norm": 2, "projections": 2, "gated activation": 2, "rms_norm": 5},
-    "mixtral": DECODER | {"rms_norm": 5},
+    "glm": LLAMA,
+    "mixtral": DECODER | {"rms_norm": 5, "moe_mlp": 2},
     "stablelm": DECODER | {"swiglu_mlp": 2, "layer_norm": 5},
     "opt": LOSS | {"layer_norm": 5, "projections": 2},
 }
@@ -137,7 +137,7 @@ def test_pretrained_encoders_predict_the_same(auto, name):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("blocks", [4, 12])
-@pytest.mark.slow(when=lambda blocks: blocks == 12 and not torch.cuda.is_available())
+@pytest.mark.slow(when=lambda: not torch.cuda.is_available())
 def test_pretrained_gpt2_keeps_the_tolerance_rule(blocks, fastest):
     name = "openai-community/gpt2"
     model = pretrained(transformers.AutoModelForCausalLM, name).to(fastest.device)

@@ -11,7 +11,7 @@ from fusewire.bench.spec import as_tuple
 SPECS = {name: spec for name, spec in all_specs().items() if name != "moe_mlp.skewed"}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPE = (3, 8, 40)
-_SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy", "moe_mlp")
+_SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy")
 
 every_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 _EXACT = {name: spec for name, spec in SPECS.items() if spec.emulation is None}

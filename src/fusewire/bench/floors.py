@@ -72,7 +72,7 @@ def _bare_products(case: Case, device: torch.device) -> Stages:
 def _grouped_products(case: Case, device: torch.device) -> Stages:
     """The six products of a layer of experts, on rows that are sorted already."""
     x, weight, *stacks = (tensor.detach() for tensor in build(case.inputs, case.dtype, device).values())
-    index = index_for(x, case.shape[-1], case.operator.endswith("skewed"))
+    index = index_for(x, len(stacks[0]), weight.shape[-1], case.operator.endswith("skewed"))
     ends, backend = route(index.flatten(0, -2), weight, len(stacks[0]))[0].ends, kernels.load(backends.choose(x))
     rows = {width: x.new_empty((case.choices, width)).normal_() for stack in stacks for width in stack.shape[1:]}
 

@@ -77,6 +77,7 @@ def _case(name: str, fields: Mapping[str, Any], operator: str | None) -> Case:
     given = _inputs(spec, _object("inputs", fields.get("inputs")), variables)
     first = next(iter(given.values()))
     weights = [found.shape[found.transposed] for found in given.values() if found.parameter and len(found.shape) == 2]
+    weights += [given["w_down"].shape[-1]] if spec.name.startswith("moe_mlp") else []
     bench = _object("bench", fields.get("bench", {}))
     backward, preset = bench.get("backward", spec.name != "gemm_fast_gelu"), fields.get("preset", "")
     if not isinstance(backward, bool) or not isinstance(preset, str):

@@ -27,20 +27,19 @@ def _inputs(shape: Shape, features: int) -> dict[str, Input]:
     }
 
 
-def index_for(input: Tensor, features: int, is_skewed: bool) -> Tensor:
+def index_for(input: Tensor, experts: int, choices: int, is_skewed: bool) -> Tensor:
     """Drawn from each row's own first values, so that any slice of the rows, in any dtype, keeps its experts."""
-    experts, choices = _MODELS.get((input.shape[-1], features), _ANY_OTHER)
     first = input.detach()[..., :choices].float().nan_to_num(0.0, 0.0, 0.0)
     draws = (F.pad(first, (0, choices - first.shape[-1])).abs() * 256).long() * 7919 % experts
     return draws**3 // experts**2 if is_skewed else draws
 
 
 def eager_moe_mlp(input: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
-    """One expert at a time. A transform cannot pick out an expert's tokens, so there each takes them all."""
+    """One expert at a time. Where its tokens cannot be picked out, as under `vmap`, each takes them all."""
     x, index, weight = as_rows(input), as_rows(index), as_rows(weight)
     tokens, y = torch.arange(len(x), device=x.device), None
     for expert, (first, second) in enumerate(zip(w_gate_up, w_down, strict=True)):
-        rows = tokens if needs_formula() else tokens[(index == expert).any(1)]
+        rows = tokens if needs_formula() or x.is_meta else tokens[(index == expert).any(1)]
         gate, up = F.linear(x[rows], first).chunk(2, -1)
         result = F.linear(F.silu(gate) * up, second)
         result = (result * (weight * (index == expert))[rows].sum(1, keepdim=True)).to(result.dtype)
@@ -50,10 +49,11 @@ def eager_moe_mlp(input: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tenso
 
 def routed(function: Callable[..., Tensor], is_skewed: bool) -> Callable[..., Tensor]:
     def call(input: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
-        # The operator refuses a bad input before it looks at the index.
-        is_sound = input.is_floating_point() and not input.is_sparse
-        features = w_down.shape[-1] if isinstance(w_down, Tensor) else 0
-        return function(input, index_for(input, features, is_skewed) if is_sound else input, weight, w_gate_up, w_down)
+        index = input  # The operator refuses a bad input before it looks at the index.
+        if input.is_floating_point() and not input.is_sparse:
+            is_sound = isinstance(weight, Tensor) and isinstance(w_down, Tensor)
+            index = index_for(input, *(len(w_down), weight.shape[-1]) if is_sound else _ANY_OTHER, is_skewed)
+        return function(input, index, weight, w_gate_up, w_down)
 
     return call
 

@@ -22,9 +22,9 @@ def hides_shapes(module: nn.Module) -> bool:
     return any(weight is not None and shape_of(weight) is None for weight in module._parameters.values())
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: Any) -> nn.Module:
     """The module inside FSDP1's wrapper."""
-    return module._modules.get("_fsdp_wrapped_module") or module
+    return module._fsdp_wrapped_module if "_fsdp_wrapped_module" in module._modules else module
 
 
 def is_fsdp2(module: nn.Module) -> bool:
