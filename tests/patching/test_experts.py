@@ -164,3 +164,22 @@ def test_copies_and_compilation():
         assert fused_layers(twin, batch) == 2
     patched.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
     padding.assert_same_step(patched, plain, batch)
+
+
+class Dense(torch.nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.gate_up_proj = torch.nn.Parameter(torch.randn(4, 16, 24))
+        self.down_proj = torch.nn.Parameter(torch.randn(4, 12, outputs))
+
+    def forward(self, x):
+        gate, up = torch.bmm(x.view(4, -1, 16), self.gate_up_proj).chunk(2, -1)
+        return torch.bmm(torch.nn.functional.silu(gate) * up, self.down_proj).view(*x.shape[:-1], -1)
+
+
+@pytest.mark.parametrize(("shape", "outputs", "is_fused"), [((20,), 16, True), ((4, 5), 16, False), ((20,), 8, False)])
+def test_dense_experts_keep_their_results_shape(shape, outputs, is_fused):
+    plain, x = Dense(outputs), torch.randn(*shape, 16)
+    found = fw.patch(copy.deepcopy(plain))(x)
+    torch.testing.assert_close(found, plain(x), rtol=1e-4, atol=1e-4)
+    assert (NODE in node_names(found)) == is_fused

@@ -143,3 +143,13 @@ def test_other_quantised_layers_are_named():
     model = models.language_model("llama")
     model.model.layers[0].mlp.up_proj = bitsandbytes.nn.Linear8bitLt(32, 64, bias=False)
     assert "Linear8bitLt" in fw.explain(fw.patch(model)).left["model.layers.0.mlp.up_proj"]
+
+
+def test_under_autocast_a_layer_returns_its_inputs_dtype(load):
+    plain, patched = (load(dtype=torch.bfloat16, prepared=True) for _ in range(2))
+    x = torch.randn(5, 64, device=DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found, expected = (model.base_model.model.model.layers[0].mlp(x) for model in (fw.patch(patched), plain))
+    assert found.grad_fn.name() == "FusedSegmentBackward"
+    assert found.dtype == expected.dtype == torch.float32
+    assert accuracy.relative_error(found, expected) < 0.02

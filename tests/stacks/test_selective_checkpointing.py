@@ -73,6 +73,14 @@ def test_planning_inside_a_checkpoint_does_not_shift_what_the_policy_kept():
     torch.testing.assert_close(step(patched, batch, keeps)[0], step(plain, batch, keeps)[0], rtol=1e-4, atol=2e-5)
 
 
+def test_finding_a_norms_dtype_does_not_shift_what_the_policy_kept():
+    model, batch = fw.patch(models.language_model("qwen3", rms_norm_eps=0.015625)), models.tokens()
+    keeps = {torch.ops.aten._to_copy.default}.__contains__
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        first, second = (step(model, batch, keeps)[0] for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 def test_the_policy_sees_the_product_of_linear_gelu():
     x, weight, seen = torch.randn(4, 8, requires_grad=True), torch.randn(5, 8), []
     contexts = functools.partial(create_selective_checkpoint_contexts, lambda _, op, *a, **k: seen.append(op) or False)

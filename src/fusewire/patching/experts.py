@@ -63,23 +63,27 @@ class ExpertsFusion(Fusion):
         x = given[0]
         if not all(map(is_plain, (*given, *weights))) or {x.dtype, weights[0].dtype} - backends.KERNEL_DTYPES:
             return "no kernel takes its tensors"
+        first, second = (w.mT if is_dense or module.is_transposed else w for w in weights[:2])
+        if x.ndim != 2 or first.ndim != 3 or second.shape != (len(first), x.shape[1], first.shape[1] // 2):
+            return "its input is not a matrix, or its experts change its width"
         if (refusal := backends.untried(x)) is not None:
             return refusal
-        return _on_chosen_rows(x, weights[0], weights[1], gate) if is_dense else _routed(module, given, weights, gate)
+        return (
+            _on_chosen_rows(x, first, second, gate) if is_dense else _routed(given, [first, second, *weights[2:]], gate)
+        )
 
 
-def _routed(module: Any, given: tuple[Any, ...], weights: list[Any], gate: Gate) -> Tensor:
+def _routed(given: tuple[Any, ...], weights: list[Any], gate: Gate) -> Tensor:
     """As in transformers, the products run in the weights' dtype whatever autocast says."""
     (x, index, weight), (first, second, *biases) = given, weights
     b_first, b_second = biases or (None, None)
-    first, second = (first.mT, second.mT) if module.is_transposed else (first, second)
     with autocast.disabled(x):
         return mixture(x.to(first.dtype), index, weight, first, second, b_first, b_second, gate).to(x.dtype)
 
 
 def _on_chosen_rows(x: Tensor, first: Tensor, second: Tensor, gate: Gate) -> Tensor:
     """Each expert has an equal share of the rows. One of zeros has zeros as its result and its gradient."""
-    count, width, _ = first.shape
+    count, _, width = first.shape
     rows = x.reshape(count, -1, width)
     index = torch.arange(count, device=x.device)[:, None, None].where(rows.any(2, keepdim=True), -1)
-    return mixture(rows, index, torch.ones_like(index, dtype=x.dtype), first.mT, second.mT, gate=gate).flatten(0, 1)
+    return mixture(rows, index, torch.ones_like(index, dtype=x.dtype), first, second, gate=gate).flatten(0, 1)

@@ -1,5 +1,6 @@
 """A norm as a step: after a residual add and its dropout, and before products that alone read it."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from fusewire.ops.norm import normalize
 from fusewire.ops.norm_autograd import NORM, gradient_dtypes
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad, seed_in
 from fusewire.quant.recipe import RECIPES
+from fusewire.runtime.internals import without_dispatch_modes
 from fusewire.runtime.tensors import in_dtype, promoted
 
 
@@ -53,7 +55,8 @@ class Formula:
         compiling = torch.compiler.is_compiling()
         if not compiling and key in self._dtypes:
             return self._dtypes[key]
-        with torch.no_grad():
+        # Selective checkpointing counts operations, and its second pass would not repeat these.
+        with torch.no_grad(), contextlib.nullcontext() if compiling else without_dispatch_modes():
             row = call.like.new_ones((1,) * start + shape + (1,) * (rank - start - len(shape)), dtype=x.dtype)
             dtype = type(module).forward(module, row).dtype
         if not compiling:

@@ -37,6 +37,7 @@ class _Settings(NamedTuple):
     inner_width: int
     # Each layer's `Format` or None. Empty if no layer is in 4 bits.
     formats: list[Any]
+    output_dtypes: list[torch.dtype]
 
 
 def _adapter(lora_a: Meta | None, lora_b: Any, p: Any, dtype: torch.dtype, call: Call) -> Adapter:
@@ -148,14 +149,17 @@ class ProductStep(Step):
         )
         for index, (register, shape) in enumerate(zip(self.outputs, shapes, strict=True)):
             own = needs[1 + 4 * index : 5 + 4 * index] if self.kind is None else needs
-            metas[register] = Meta(shape, dtype, needs[0] or any(own))
+            # bitsandbytes returns its input's dtype, whatever autocast says.
+            is_widened = bool(formats) and formats[index - len(self.outputs)] is not None
+            metas[register] = Meta(shape, x.dtype if is_widened else dtype, needs[0] or any(own))
         metas[self.cast] = Meta(x.shape, dtype, needs[0])
         products = Settings.of(self.kind or "identity", precision, dtype, needs)
         reads_input = self.kind is not None or any(need.matrix or need.lora_a for need in products.needs)
         keeps_input = reads_input and self.operator.keeps_input(products)
         inner = 0 if self.kind is None else 2 * widths[0]
         adapters *= any(self.scales)
-        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters, inner, formats)  # type: ignore[arg-type]
+        dtypes = [metas[register].dtype for register in self.outputs]
+        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters, inner, formats, dtypes)  # type: ignore[arg-type]
 
     def _cut(self, parameters: Any) -> list[Any]:
         """Views of the packed layer's halves. Both have the whole of the adapter's first matrix."""
@@ -199,6 +203,8 @@ class ProductStep(Step):
         for register, y, shape in zip(self.outputs, outputs, settings.output_shapes, strict=True):
             # A view could not be changed in place by whoever reads it.
             registers[register] = y if y is None else y.resize_(shape)
+        for register, dtype in zip(self.outputs, settings.output_dtypes, strict=True) if settings.formats else ():
+            registers[register] = in_dtype(registers[register], dtype)
         if settings.adapters:
             found = saved[-5::2] if self.kind is None or len(weights) == 3 else (saved[-5], saved[-1])
             for register, low_rank in zip(self.carried[1:], found, strict=False):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fusewire.kernels import torch as reference
 from fusewire.patching.match import probe, smooth
@@ -16,7 +17,9 @@ from fusewire.plan.rope_step import Form, Layout, Tables
 
 _OPERATIONS = {"add", "sub", "mul", "neg", "floordiv", "cat", "stack", "repeat_interleave"} | VIEWS | PIECES | COMPLEX
 # Two widths of a head, since a function might have one written into it.
-_PROBE_DIMS = (16, 520)
+_PROBE_DIMS = (16, 528)
+# All odd, where a head and its parts are even. That tells them apart after any view.
+_BATCH, _POSITIONS, _HEADS = 3, 5, (7, 9)
 # Integers that a call gives by keyword, such as the dimension of the heads.
 Keywords = tuple[tuple[str, int], ...]
 
@@ -69,6 +72,25 @@ def _candidates() -> Iterator[Form]:
         yield Form(layout, tables, *order)
 
 
+class _CuttingOnlyHeads(TorchFunctionMode):
+    """A bound on the rows, the heads or the positions may lie beyond the probe's, and show only on a larger input."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, cut = getattr(function, "__name__", ""), kwargs or {}, []
+        if name in ("split", "narrow"):
+            place = 2 if name == "split" else 1
+            cut = [args[place] if len(args) > place else kwargs.get("dim", 0)]
+        elif name == "__getitem__":
+            parts = [part for part in (args[1] if type(args[1]) is tuple else args[1:]) if part is not None]
+            first_from_the_end = next((place for place, part in enumerate(parts) if part is ...), len(parts))
+            for place, part in enumerate(parts):
+                if type(part) is slice and part != slice(None):
+                    cut.append(place if place < first_from_the_end else place - len(parts))
+        if any(args[0].shape[dim] % 2 and args[0].shape[dim] > 1 for dim in cut):
+            raise Unreadable("cuts its tensors elsewhere than within a head")
+        return function(*args, **kwargs)
+
+
 class _Prober:
     def __init__(self, function: Callable[..., Any], count: int, is_complex: bool) -> None:
         self._function, self._is_complex, self._rotated = function, is_complex, count - 2 + is_complex
@@ -96,13 +118,15 @@ class _Prober:
         return all(y.dtype is torch.bfloat16 for y in results)
 
     def _theirs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        found = self._function(*inputs[:-2], *[torch.complex(*inputs[-2:])] if self._is_complex else inputs[-2:])
+        tables = [torch.complex(*inputs[-2:])] if self._is_complex else inputs[-2:]
+        with _CuttingOnlyHeads():
+            found = self._function(*inputs[:-2], *tables)
         return found if self._rotated == 2 and type(found) is tuple else (found,)
 
     def _inputs(self, form: Form, dim: int, width: int) -> list[Tensor]:
         orders = form.layout.value.split(", ")
-        sizes = [{"batch": 2, "heads": heads, "seq": 5, "dim": dim} for heads in (4, 3)[: self._rotated]]
-        table = *(2, 5)[4 - len(orders) :], width // 2 if form.tables is Tables.BY_PAIR else width
+        sizes = [{"batch": _BATCH, "heads": heads, "seq": _POSITIONS, "dim": dim} for heads in _HEADS[: self._rotated]]
+        table = *(_BATCH, _POSITIONS)[4 - len(orders) :], width // 2 if form.tables is Tables.BY_PAIR else width
         shapes = [[size[name] for name in orders] for size in sizes]
         return [probe.random(*shape) for shape in (*shapes, table, table)]
 

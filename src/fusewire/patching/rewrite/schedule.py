@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from fusewire.patching.match.graph import CASTS, PIECES, VIEWS, Node, Uses, walk
 from fusewire.patching.match.patterns import Matcher, is_exposed, is_plain_add
 from fusewire.patching.match.recording import Recording
@@ -31,6 +33,17 @@ class Scheduler:
         for node in walk(nodes):
             if node.op in _ALIASING and self._changed & node.reads():
                 self._changed.update(node.targets)
+        self._relax_views()
+
+    def _relax_views(self) -> None:
+        """A fused rotation may lay its results out otherwise than the model's, and then a view of one needs a copy."""
+        rotated: set[str] = set()
+        for node in walk(self._nodes):
+            if node.op == "rope" or (node.op in _ALIASING and node.args and node.args[0].code in rotated):
+                rotated.update(node.targets)
+                is_reshape = not any(isinstance(getattr(size, "value", None), torch.dtype) for size in node.args)
+                if node.op == "view" and is_reshape and self._changed.isdisjoint(node.targets):
+                    node.op, node.code = "reshape", node.code.replace(".view(", ".reshape(", 1)
 
     def scheduled(self, nodes: list[Node] | None = None) -> list[Node]:
         """The nodes, of which some now lie in nodes of the kind "segment"."""

@@ -130,6 +130,11 @@ class SegmentBuilder:
             ),
         )
 
+    def _takes_any_dtype(self, node: Node) -> bool:
+        """Whether its input may come in the autocast dtype. A 4-bit layer would pass that on to whoever reads it."""
+        is_seen = any(name in self._results for name in node.targets)
+        return node.op == "products" and not (is_seen and any(layer.four_bit for layer in node.detail[1]))
+
     def _norm(self, node: Node) -> NormStep:
         (x, *rest), (y, *total) = node.args, node.targets
         first = self._input(x)
@@ -137,7 +142,7 @@ class SegmentBuilder:
         self._copies8[y] = self._register()
         options: dict[str, Any] = {}
         readers = [other for other in self._nodes if y in other.reads()]
-        if readers and y not in self._results and all(other.op == "products" for other in readers):
+        if readers and y not in self._results and all(map(self._takes_any_dtype, readers)):
             options["feeds"] = self._scalar(readers[0].detail[1][0].precision)
         if rest:
             options |= {"residual": self._input(rest[0]), "total": self._register(total[0])}
