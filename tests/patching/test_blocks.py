@@ -260,6 +260,8 @@ def test_another_rotation_is_left_and_named(monkeypatch):
 
     monkeypatch.setattr(modeling_llama, "rotate_half", rotate_half)
     assert "rotates neither" in fw.explain(fw.patch(models.language_model("llama"))).left["model.layers.0.self_attn"]
+    monkeypatch.undo()
+    assert "rope" in fw.explain(fw.patch(models.language_model("llama"))).fused["model.layers.0.self_attn"]
 
 
 SOURCE = """

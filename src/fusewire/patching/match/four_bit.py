@@ -10,7 +10,9 @@ from fusewire.quant.four_bit import Format
 
 def is_one(module: nn.Module) -> bool:
     library = sys.modules.get("bitsandbytes.nn")
-    return library is not None and type(module).forward is library.Linear4bit.forward and not module._modules
+    if library is None or not isinstance(module, library.Linear4bit):
+        return False
+    return type(module).forward is library.Linear4bit.forward and not module._modules
 
 
 def _state_of(layer: Any) -> Any:

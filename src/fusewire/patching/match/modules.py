@@ -34,6 +34,7 @@ class ModuleReader(CallReader):
         self.is_hindered = self.is_leaf = False
         # The outermost forward's parameters, by their variables.
         self.parameters: dict[str, str] = {}
+        self._refused: dict[Known, rotations.Rotation] = {}
 
     def outermost(self) -> Any:
         """The forward, without those of its outer decorators that need not run."""
@@ -73,6 +74,7 @@ class ModuleReader(CallReader):
         rotation = rotations.find(function, len(tensors), keywords)
         if isinstance(rotation.form, str):
             self.notes.setdefault(self.owner, rotation.form)
+            self._refused[callee] = rotation
             raise Unreadable
         # The `kernels` package wraps the function in a module, of a class of its own.
         test = f"{callee.again} is {self.constant(function)}" if function is callee.value else self._unhindered(callee)
@@ -111,6 +113,8 @@ class ModuleReader(CallReader):
         child, name = callee.value, callee.path
         if rotations.is_named_so(describe(callee)) and libraries.may_read_function(child):
             self.guard(f"{callee.again} is {self.constant(child)}", f"{describe(callee)} has changed", required=False)
+        if callee in self._refused:  # What it calls may change too.
+            self.guard(f"{self.constant(self._refused[callee].holds)}(None)", "a rotation has changed", required=False)
         if not isinstance(child, nn.Module) or isinstance(child, ScriptModule) or not name:
             return
         reason = layers.hindrance(child)
