@@ -21,11 +21,20 @@ from fusewire.ops.arguments import cast_input, check_parameter
 from fusewire.ops.operator import Operator
 from fusewire.ops.products import refuse_higher_order
 from fusewire.quant import recipe as recipes
-from fusewire.quant.experts import ExpertWeights, is_transposed
+from fusewire.quant.experts import ExpertWeights
 from fusewire.runtime import checks
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.guards import PLAIN_TYPES, needs_formula, needs_reference_backward
-from fusewire.runtime.tensors import Tensors, as_rows, empty_like, gradient_for, in_dtype, widened, with_leading
+from fusewire.runtime.tensors import (
+    Tensors,
+    as_rows,
+    empty_like,
+    gradient_for,
+    in_dtype,
+    is_transposed,
+    widened,
+    with_leading,
+)
 
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _SWIGLU = Gate()

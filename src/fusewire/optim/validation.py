@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels.adamw_work import Settings
-from fusewire.runtime import checks
+from fusewire.runtime import checks, devices
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -16,7 +16,7 @@ def _number(name: str, value: Any, high: float = torch.inf) -> float:
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} must have one element, got shape {tuple(value.shape)}")
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if devices.is_capturing():
             way_out = "keep it on the parameters' device" if name == "lr" else "pass a number"
             raise ValueError(
                 f"{name} is a tensor on {value.device}, whose present value a CUDA graph would keep for good: {way_out}"

@@ -17,6 +17,7 @@ from fusewire.patching.rewrite import packed
 from fusewire.patching.rewrite.packed import PackedPlan
 from fusewire.patching.stack_call import StackCall
 from fusewire.patching.state import Fusion
+from fusewire.runtime.devices import is_capturing
 from fusewire.runtime.graphs import Graphs
 from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import dispatch_modes, saved_tensor_hooks
@@ -56,15 +57,11 @@ class StackFusion(Fusion):
             self.outcome, self.avoided_8_bits = call.outcome(), call.avoided_8_bits
 
 
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:
     """Why no block of this call may run as one node, as far as that is known before the first."""
     if needs_formula() or dispatch_modes() or saved_tensor_hooks(True) or layers.global_hooks():
         return "a transform, a dispatch mode or a hook is watching every operation"
-    if _is_capturing():
+    if is_capturing():
         return "the step is being captured in a graph of the caller's"
     if not torch.backends.cuda.flash_sdp_enabled():
         return "FlashAttention has been switched off"
@@ -96,7 +93,7 @@ class BlockFusion(PlanFusion):
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = None if torch.compiler.is_compiling() else _current.call
         if call is None or call.refusal is not None or module not in call.levels:
-            if torch.compiler.is_compiling() or not self._has_run_as_one or not _is_capturing():
+            if torch.compiler.is_compiling() or not self._has_run_as_one or not is_capturing():
                 return super().run(module, *args, **kwargs)
             # The caller's steps before its capture may never have started cuDNN, which cannot start within one.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):

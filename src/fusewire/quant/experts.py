@@ -1,6 +1,6 @@
 """The stacked weights of a layer of experts and their three products, in any recipe."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from fusewire.kernels import Backend
 from fusewire.kernels.torch.experts import groups
 from fusewire.quant.recipe import Recipe
 from fusewire.quant.weight import quantize_matrix
-from fusewire.runtime.tensors import in_dtype
+from fusewire.runtime.tensors import in_dtype, is_transposed
 
 
 class ExpertWeights(NamedTuple):
@@ -55,7 +55,3 @@ class ExpertWeights(NamedTuple):
                 a8, b8 = (quantize_matrix(backend, each[rows], format, by_row=True) for each in (a, b))
                 out[expert] = backend.outer_product(a8, b8, dtype)[: a.shape[1], : b.shape[1]]
         return out
-
-
-def is_transposed(matrices: Any) -> bool:
-    return not matrices.is_contiguous() and matrices.mT.is_contiguous()

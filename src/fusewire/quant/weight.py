@@ -13,7 +13,7 @@ from fusewire.kernels.operands import FP8, Operand, QuantizedTensor
 from fusewire.quant.four_bit import FourBitMatrix
 from fusewire.quant.recipe import Recipe
 from fusewire.runtime.devices import has_wide_products
-from fusewire.runtime.tensors import Tensors, in_dtype
+from fusewire.runtime.tensors import Tensors, in_dtype, is_transposed
 
 
 class Needs(NamedTuple):
@@ -158,7 +158,7 @@ class Weight(NamedTuple):
         if needs.matrix:
             if recipe.wgrad is not None and x.quantized is None:
                 x = Operand(x.wide, quantize_matrix(backend, x.wide, recipe.wgrad, by_row=True))
-            if matrix.is_contiguous() or not matrix.t().is_contiguous():
+            if not is_transposed(matrix):
                 dmatrix = _outer(backend, recipe, dy, x, matrix.shape, dtype, matrix.dtype)
             else:  # In the matrix's own layout, or autograd would copy it.
                 dmatrix = _outer(backend, recipe, x, dy, matrix.shape[::-1], dtype, matrix.dtype).t()

@@ -51,3 +51,8 @@ def gpu(index: int) -> Gpu:
 def has_wide_products(tensor: torch.Tensor) -> bool:
     """Whether torch can write a product of this tensor's 16-bit dtype in float32."""
     return tensor.is_cuda and gpu(tensor.get_device()).capability >= 80
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Asking does not start CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

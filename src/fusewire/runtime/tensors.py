@@ -33,6 +33,11 @@ def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def is_transposed(matrices: Tensor) -> bool:
+    """Whether the last two dimensions lie in memory the other way round."""
+    return not matrices.is_contiguous() and matrices.mT.is_contiguous()
+
+
 def with_true_signs(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     """Kernels read memory. A view such as `z.conj().imag` holds the opposite values there, and a flag that says so."""
     for tensor in tensors:

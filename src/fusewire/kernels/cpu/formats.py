@@ -6,13 +6,13 @@ from torch import Tensor
 from fusewire.kernels.operands import FP8, FULL_SCALE, QuantizedTensor
 from fusewire.kernels.torch import linear as reference
 from fusewire.runtime import native
-from fusewire.runtime.tensors import padded
+from fusewire.runtime.tensors import is_transposed, padded
 
 
 def quantize_tensor(matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
     if not matrix.numel():
         return reference.quantize_tensor(matrix, format, amax)
-    transposed = not matrix.is_contiguous() and matrix.T.is_contiguous()
+    transposed = is_transposed(matrix)
     stored, (rows, width) = matrix.T if transposed else matrix.contiguous(), matrix.shape
     if amax is None:
         amax = matrix.new_empty(1, dtype=torch.float32)

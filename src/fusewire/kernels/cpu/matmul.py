@@ -8,6 +8,7 @@ from torch import Tensor
 from fusewire.kernels.cpu.formats import scaled
 from fusewire.kernels.operands import MOST_INT8_TERMS
 from fusewire.runtime import native
+from fusewire.runtime.tensors import is_transposed
 
 # float32 sums this many products of int8 values exactly.
 _EXACT_TERMS = 1024
@@ -25,7 +26,7 @@ def fresh(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
 
 
 def _in_float32(matrix: Tensor) -> Tensor:
-    if not matrix.is_contiguous() and matrix.T.is_contiguous():
+    if is_transposed(matrix):
         return scaled(matrix.T, None, torch.float32).T
     return scaled(matrix, None, torch.float32)
 

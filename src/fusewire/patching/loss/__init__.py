@@ -141,7 +141,7 @@ def _deferred(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Defer
     if len(args) != 1 or not is_plain(args[0]) or args[0].dtype not in KERNEL_DTYPES or args[0].is_nested:
         return None
     hidden = cast_input(args[0])  # Now, as the layer would.
-    classes = head.out_features if isinstance(head, nn.Linear) else head.nf
+    classes = layers.features_of(head)[0]
     _deferring.calls.append(call := HeadCall(head, hidden, _deferring.count))
     return DeferredLogits(call, hidden, classes, hidden.dtype)
 

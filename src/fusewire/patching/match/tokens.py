@@ -91,9 +91,9 @@ class TokenProof:
         x, are_alike = tensors[0], all(other.shape == tensors[0].shape for other in tensors)
         if node.op == "products":
             members = node.detail[1]
-            sizes = [_sizes(layers.base_of(layer.module.value)) for layer in members]
-            self.multiplications += sum(inputs * outputs for inputs, outputs in sizes[members[0].half is not None :])
-            return [_tensor(*x.shape[:-1], outputs) for _, outputs in sizes[-len(node.targets) :]]
+            sizes = [layers.features_of(layers.base_of(layer.module.value)) for layer in members]
+            self.multiplications += sum(inputs * outputs for outputs, inputs in sizes[members[0].half is not None :])
+            return [_tensor(*x.shape[:-1], outputs) for outputs, _ in sizes[-len(node.targets) :]]
         if node.op in ("rope", "attention"):
             is_usual = node.op == "attention" or node.detail.layout is Layout.HEADS_FIRST
             if not is_usual or len(tensors) != (2 if node.op == "rope" else 3) or not all(map(_is_by_head, tensors)):
@@ -153,14 +153,9 @@ class TokenProof:
         return dataclasses.replace(node, targets=names, code=node.args[0].code, detail=widths)
 
 
-def _sizes(layer: Any) -> tuple[int, int]:
-    """A weight may be sharded or empty between its uses, so its layer is asked."""
-    return (layer.in_features, layer.out_features) if hasattr(layer, "in_features") else (layer.nx, layer.nf)
-
-
 def _input_width(node: Node) -> int:
     if node.op == "products":
-        return _sizes(layers.base_of(node.detail[1][0].module.value))[0]
+        return layers.features_of(layers.base_of(node.detail[1][0].module.value))[1]
     if node.detail[1].shape is None:
         raise Refused("its first norm has no weight to tell its width by")
     return node.detail[1].shape[-1]
