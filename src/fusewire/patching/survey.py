@@ -101,6 +101,14 @@ def _has_head(module: nn.Module) -> bool:
     return "lm_head" in module._modules and libraries.is_from_transformers(module)
 
 
+def _is_worth_reading(module: nn.Module, states: dict[nn.Module, State]) -> bool:
+    if not module._modules:
+        return norms.may_be_one(module)
+    if layers.is_lora(module) or hasattr(module, "parametrizations"):
+        return False
+    return bool(states[module].in_block) or not any(states[inner].in_block for inner in module.modules())
+
+
 def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
     own = states[module]
     if isinstance(module, ScriptModule) or type(module).forward is nn.Module.forward:
@@ -109,14 +117,7 @@ def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
         quantizing.decide_alone(module, own)
         return
     has_experts = may_be_experts(module)
-    if module._modules and not has_experts:
-        if (
-            layers.is_lora(module)
-            or hasattr(module, "parametrizations")
-            or (not own.in_block and any(states[inner].in_block for inner in module.modules()))
-        ):
-            return
-    elif not has_experts and not norms.may_be_one(module):
+    if not has_experts and not _is_worth_reading(module, states):
         return
     if own.skipped or own.fusions:
         return

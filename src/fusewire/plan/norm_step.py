@@ -16,7 +16,7 @@ from fusewire.ops.norm import normalize
 from fusewire.ops.norm_autograd import NORM, gradient_dtypes
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad, seed_in
 from fusewire.quant.recipe import RECIPES
-from fusewire.runtime.internals import without_dispatch_modes
+from fusewire.runtime.internals import checkpoints_selectively, without_dispatch_modes
 from fusewire.runtime.tensors import in_dtype, promoted
 
 
@@ -56,7 +56,7 @@ class Formula:
         if not compiling and key in self._dtypes:
             return self._dtypes[key]
         # Selective checkpointing counts operations, and its second pass would not repeat these.
-        with torch.no_grad(), contextlib.nullcontext() if compiling else without_dispatch_modes():
+        with torch.no_grad(), without_dispatch_modes() if checkpoints_selectively() else contextlib.nullcontext():
             row = call.like.new_ones((1,) * start + shape + (1,) * (rank - start - len(shape)), dtype=x.dtype)
             dtype = type(module).forward(module, row).dtype
         if not compiling:

@@ -16,7 +16,7 @@ from fusewire.runtime.tensors import in_dtype, promoted
 _UNCONFIRMED = "its rotary function is not confirmed for these shapes"
 
 
-class Layout(enum.Enum):
+class HeadLayout(enum.Enum):
     """Each value is the order of a tensor's dimensions."""
 
     HEADS_FIRST = "batch, heads, seq, dim"
@@ -34,7 +34,7 @@ class Tables(enum.Enum):
 class Form(NamedTuple):
     """How a model's rotary function differs from `rope`."""
 
-    layout: Layout = Layout.HEADS_FIRST
+    layout: HeadLayout = HeadLayout.HEADS_FIRST
     tables: Tables = Tables.BY_ELEMENT
     # Whether a pair is two neighbours in its inputs, and in its results.
     reads_neighbours: bool = False
@@ -55,9 +55,11 @@ class Form(NamedTuple):
         """One tensor or two, through a function with the arguments of `rope`, on the kernel's tables."""
         width = cos.shape[-1]
         given = [_apart(x, width) if self.reads_neighbours else x for x in given]
-        q, *k = given if self.layout is Layout.HEADS_FIRST else [x.transpose(-3, -2) for x in given]
+        q, *k = given if self.layout is HeadLayout.HEADS_FIRST else [x.transpose(-3, -2) for x in given]
         results = rotate(q, k[0] if k else q[..., :0, :, :], cos, sin)[: len(given)]
-        if self.layout is not Layout.HEADS_FIRST:  # A view that left an autograd node could not be changed in place.
+        if (
+            self.layout is not HeadLayout.HEADS_FIRST
+        ):  # A view that left an autograd node could not be changed in place.
             results = [y.transpose(-3, -2).contiguous() for y in results]
             results = [torch.ops.aten._unsafe_view.default(y, y.shape) for y in results]
         return [_together(y, width) if self.writes_neighbours else y for y in results]
@@ -90,14 +92,14 @@ class RopeStep(Step):
     def bind(self, metas: list[Any], call: Call) -> Any:
         *given, cos, sin = tensors = [metas[register] for register in self.inputs]
         form = self.form
-        rank = 3 if form.needs_no_batch and (form.layout is Layout.NO_BATCH or (cos and len(cos.shape) == 2)) else 4
+        rank = 3 if form.needs_no_batch and (form.layout is HeadLayout.NO_BATCH or (cos and len(cos.shape) == 2)) else 4
         if (
             any(meta is None for meta in tensors)
             or [len(t.shape) for t in tensors] != [rank] * len(given) + [rank - 1] * 2
         ):
             raise Misfit(_UNCONFIRMED)
         shapes = [x.shape for x in given]
-        if form.layout is not Layout.HEADS_FIRST:
+        if form.layout is not HeadLayout.HEADS_FIRST:
             shapes = [(*shape[:-3], shape[-2], shape[-3], shape[-1]) for shape in shapes]
         (q, k), width = (shapes[0], shapes[-1]), cos.shape[-1] * (2 if form.tables is Tables.BY_PAIR else 1)
         alike = k[:-3] == q[:-3] and k[-2:] == q[-2:] and cos.shape == sin.shape

@@ -79,9 +79,9 @@ def is_unhindered(child: nn.Module, kind: type, forward: object) -> bool:
 def adapter_of(layer: Any) -> str | None:
     """The name of a LoRA layer's one active adapter, "" if only its base runs, or None if PEFT's code must run."""
     children, downs = layer._modules, layer._modules["lora_A"]._modules
-    if hindrance(base := children["base_layer"]) or not (
-        is_linear if type(layer).__name__ == "Linear" else four_bit.is_one
-    )(base):
+    # A plan fetches a base's weight in the way that its adapter's class implies.
+    is_known_base = is_linear if type(layer).__name__ == "Linear" else four_bit.is_one
+    if hindrance(base := children["base_layer"]) or not is_known_base(base):
         return None
     active = [name for name in layer.active_adapters if name in downs]
     if layer.disable_adapters or layer.merged or not active:

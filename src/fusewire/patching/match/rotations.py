@@ -13,7 +13,7 @@ from fusewire.kernels import torch as reference
 from fusewire.patching.match import probe, smooth
 from fusewire.patching.match.calls import Arguments, CallReader
 from fusewire.patching.match.graph import COMPLEX, PIECES, VIEWS, Known, Present, Unreadable, Value, literal, walk
-from fusewire.plan.rope_step import Form, Layout, Tables
+from fusewire.plan.rope_step import Form, HeadLayout, Tables
 
 _OPERATIONS = {"add", "sub", "mul", "neg", "floordiv", "cat", "stack", "repeat_interleave"} | VIEWS | PIECES | COMPLEX
 # Two widths of a head, since a function might have one written into it.
@@ -68,7 +68,7 @@ def find(function: Any, count: int, keywords: Keywords) -> Rotation:
 
 def _candidates() -> Iterator[Form]:
     orders = (False, False), (True, True), (True, False)
-    for layout, tables, order in itertools.product(Layout, Tables, orders):
+    for layout, tables, order in itertools.product(HeadLayout, Tables, orders):
         yield Form(layout, tables, *order)
 
 
@@ -102,8 +102,8 @@ class _Prober:
                     raise Unreadable("does not return 16-bit tensors in their own dtype")
                 keeps_dtype = self._gives_bfloat16(form, torch.float32)
                 is_partial = all(self._agrees(form, dim, dim // 2) for dim in _PROBE_DIMS)
-                needs_no_batch = form.layout is not Layout.HEADS_FIRST and all(
-                    self._agrees(form._replace(layout=Layout.NO_BATCH), dim, dim // (1 + is_partial))
+                needs_no_batch = form.layout is not HeadLayout.HEADS_FIRST and all(
+                    self._agrees(form._replace(layout=HeadLayout.NO_BATCH), dim, dim // (1 + is_partial))
                     for dim in _PROBE_DIMS
                 )
                 return form._replace(is_partial=is_partial, keeps_dtype=keeps_dtype, needs_no_batch=needs_no_batch)

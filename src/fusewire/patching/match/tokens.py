@@ -16,7 +16,7 @@ from fusewire.patching.match.blocks import Refused
 from fusewire.patching.match.graph import PIECES, VIEWS, Node, Uses, Value, literal
 from fusewire.patching.match.patterns import is_plain_add
 from fusewire.patching.match.recording import Recording
-from fusewire.plan.rope_step import Layout
+from fusewire.plan.rope_step import HeadLayout
 
 _BATCH, _LENGTH = 10007, 10009
 # No arithmetic is among them, so each size that they give is the batch's, the length or a constant.
@@ -95,7 +95,7 @@ class TokenProof:
             self.multiplications += sum(inputs * outputs for outputs, inputs in sizes[members[0].half is not None :])
             return [_tensor(*x.shape[:-1], outputs) for outputs, _ in sizes[-len(node.targets) :]]
         if node.op in ("rope", "attention"):
-            is_usual = node.op == "attention" or node.detail.layout is Layout.HEADS_FIRST
+            is_usual = node.op == "attention" or node.detail.layout is HeadLayout.HEADS_FIRST
             if not is_usual or len(tensors) != (2 if node.op == "rope" else 3) or not all(map(_is_by_head, tensors)):
                 return None
             return [torch.empty_like(y) for y in tensors] if node.op == "rope" else [_tensor(*x.transpose(1, 2).shape)]
