@@ -5,6 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Python then compiles only what it imports, a fraction of what pip would, and must be able to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
+CUDA_SOURCES := $(shell find src tests -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-all lint docs sanitize neon installation
 
@@ -20,7 +21,7 @@ test-all: lint
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES) $(CUDA_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

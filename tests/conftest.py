@@ -14,8 +14,10 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 import fusewire as fw
+from fusewire.kernels import cuda
 from fusewire.runtime.backends import INTERPRETING
 from tests.support import backends, interpreter
+from tests.support.hopper import use_the_model
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -125,6 +127,16 @@ def triton_backend():
     if "triton" not in backends.AVAILABLE:
         pytest.skip("needs Triton")
     yield from _forced("triton")
+
+
+@pytest.fixture
+def hopper(triton_backend, monkeypatch):
+    """The Triton back end with Hopper's GEMM: on such a GPU, and without any GPU on a model of one."""
+    if triton_backend.interpreted:
+        use_the_model(monkeypatch)
+    elif (reason := cuda.problem(0)) is not None:
+        pytest.skip(reason)
+    return triton_backend
 
 
 @pytest.fixture

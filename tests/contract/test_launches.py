@@ -11,6 +11,7 @@ import torch
 
 from fusewire.bench import accuracy
 from fusewire.bench.spec import as_tuple
+from fusewire.kernels.cuda import availability
 from fusewire.runtime import devices
 from tests.support.contract import (
     SHAPE,
@@ -39,6 +40,7 @@ def test_compiles_for(target, cases):
 @pytest.mark.parametrize("name", ["linear_gelu", "gemm_fast_gelu", "gelu_mlp"])
 def test_before_ampere_the_library_multiplies(name, triton_backend, monkeypatch):
     monkeypatch.setattr(devices.Gpu, "has_fast_dot", False)
+    monkeypatch.setattr(availability, "problem", lambda device: "it is too old")
     assert_within_tolerance(SPECS[name], SPECS[name].build(SHAPE, torch.float16, triton_backend.device), triton_backend)
     assert "gemm" not in {launch.kernel.fn.__name__ for launch in triton_backend.launches}
 
@@ -52,7 +54,11 @@ def test_new_lengths_add_no_plan(spec, triton_backend, monkeypatch):
     def run(length):
         inputs = spec.build((length, 9, 40), torch.float16, triton_backend.device)
         accuracy.evaluate(spec.fused, inputs, grads_for(spec, inputs))
-        return {(launch, variant) for launch in triton_backend.launches for variant in launch._compiled or [None]}
+        return {
+            (launch, variant)
+            for launch in triton_backend.launches
+            for variant in getattr(launch, "_compiled", None) or [None]
+        }
 
     known = run(12 if triton_backend.interpreted else 100)
     for length in (1, 2, 16) if triton_backend.interpreted else range(1, 201):

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import fusewire as fw
 from fusewire import kernels as all_kernels
 from fusewire.bench import accuracy
-from fusewire.bench.specs.linear import ERROR_BOUNDS, emulated_linear
-from fusewire.bench.specs.moe import eager_moe_mlp
+from fusewire.bench.specs.linear import ERROR_BOUNDS
+from fusewire.bench.specs.moe import eager_moe_mlp, emulated_moe_mlp
 from fusewire.kernels.experts import Gate
 from fusewire.ops.moe import mixture
 from tests.support.contract import SPECS
@@ -105,20 +105,10 @@ def test_the_input_is_not_kept_once_for_each_choice(kernels):
 @pytest.mark.parametrize("precision", ERROR_BOUNDS)
 def test_in_8_bits_each_expert_is_a_layer(precision, backend):
     (inputs, grad), index = inputs_for(backend.device, 48, 200), index_for(backend.device, 200) - 1
-    linear = functools.partial(emulated_linear, precision=precision)
-
-    def emulated(input, weight, w_gate_up, w_down):
-        y = torch.zeros_like(input)
-        for expert in range(EXPERTS):
-            tokens, choices = (index == expert).nonzero().T
-            if len(tokens):
-                gate, up = linear(input[tokens], w_gate_up[expert]).chunk(2, -1)
-                y = y.index_add(0, tokens, linear(F.silu(gate) * up * weight[tokens, choices, None], w_down[expert]))
-        return y
-
-    with backend.proves_kernels_ran(20):
+    with backend.proves_kernels_ran(12):
         found = results(fw.moe_mlp, inputs, grad, index=index, precision=precision)
-    exact, emulation = results(eager_moe_mlp, inputs, grad, index=index), results(emulated, inputs, grad)
+    exact = results(eager_moe_mlp, inputs, grad, index=index)
+    emulation = results(emulated_moe_mlp, inputs, grad, index=index, precision=precision)
     bound = ERROR_BOUNDS[precision] * math.sqrt(3)
     for name, value in found.items():
         assert 1e-4 < accuracy.relative_error(value, exact[name]) < bound, name

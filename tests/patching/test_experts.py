@@ -9,7 +9,6 @@ import torch
 
 import fusewire as fw
 from fusewire.bench import accuracy
-from fusewire.runtime import backends
 from tests.patching.autograd_graph import node_names
 from tests.support import models, padding
 from tests.support.families import EXPERTS
@@ -148,13 +147,6 @@ def test_any_other_layer_runs_its_own_code(change, reason):
     report = fw.explain(patched)
     assert reason in (report.left | report.stepped_aside)["model.layers.0.mlp.experts"]
     assert fused_layers(patched, batch) == 0
-
-
-def test_kernels_that_no_gpu_has_checked_are_used_there_only_if_asked_for():
-    on_a_gpu = type("Tensor", (), {"is_cuda": True})
-    assert "FUSEWIRE_BACKEND=triton" in backends.untried(on_a_gpu)
-    with fw.backend("triton"):
-        assert backends.untried(on_a_gpu) is None
 
 
 def test_copies_and_compilation():

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fusewire.kernels.cuda.launch import Kernel
 from fusewire.runtime import native, warmup
 from fusewire.runtime.backends import INTERPRETING
 
@@ -45,11 +46,20 @@ class Backend(contextlib.ExitStack):
                 self.launches += [launch] * (not warmup.rehearsal.is_on)
                 start(launch, *arguments)
 
+            def counted_on_hopper(kernel, *arguments, start=Kernel.__call__):
+                self.launches.append(kernel)
+                start(kernel, *arguments)
+
             self.enter_context(mock.patch.object(Launch, "__call__", counted))
+            self.enter_context(mock.patch.object(Kernel, "__call__", counted_on_hopper))
         elif self.name == "cpu":
             kernels = _CountedKernels(native.load(self.instruction_set), self.launches)
             self.enter_context(mock.patch.object(native, "kernels", kernels))
         return self
+
+    @property
+    def hopper_launches(self):
+        return [launch for launch in self.launches if isinstance(launch, Kernel)]
 
     def require(self, dtype):
         if self.interpreted and dtype is torch.bfloat16:

@@ -7,8 +7,9 @@ from fusewire.bench import accuracy
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
 
-# Skewed routing differs only in its speed.
-SPECS = {name: spec for name, spec in all_specs().items() if name != "moe_mlp.skewed"}
+# Skewed routing differs only in its speed. Experts in 8 bits have kernels of their own on a GPU only.
+_REPEATS = ("moe_mlp.skewed", "moe_mlp.fp8", *("moe_mlp.int8", "moe_mlp.fp8-all") * (not torch.cuda.is_available()))
+SPECS = {name: spec for name, spec in all_specs().items() if name not in _REPEATS}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPE = (3, 8, 40)
 _SAMPLED = ("layer_norm", "poly_norm.gated", "gelu_mlp", "swiglu_mlp.int8", "rope", "linear_cross_entropy")

@@ -47,8 +47,8 @@ def check(launch, tensors, scalars):
     with (
         mock.patch.object(launch, "_compiled", mock.MagicMock(get=lambda key: direct, __contains__=lambda *_: True)),
         mock.patch.object(launching, "_thread", SimpleNamespace(has_context=True)),
-        mock.patch.object(launching, "_current_device", return_value=0),
-        mock.patch.object(launching, "_current_stream", return_value="stream"),
+        mock.patch.object(launching, "current_device", return_value=0),
+        mock.patch.object(launching, "current_stream", return_value="stream"),
     ):
         REAL_CALL(launch, 0, 3, tensors, *scalars)
     assert calls[0] == calls[1], calls

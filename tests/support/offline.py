@@ -105,8 +105,10 @@ def compile_unpadding():
 
 def compile_experts():
     x, index = torch.zeros(9, 64, dtype=torch.bfloat16, requires_grad=True), torch.zeros(9, 8, dtype=torch.long)
-    weights = x.new_zeros(4, 2 * 2880, 64), x.new_zeros(4, 64, 2880), x.new_zeros(4, 2 * 2880)
+    weights = x.new_zeros(4, 2 * 2880, 64, requires_grad=True), x.new_zeros(4, 64, 2880), x.new_zeros(4, 2 * 2880)
     moe.mixture(x, index, x[:, :8], *weights, gate=Gate("quick_gelu", True, 7.0, 1.0)).sum().backward()
+    if devices.gpu(0).capability >= 89:
+        fw.moe_mlp(x, index, x[:, :8], *(w.requires_grad_() for w in weights[:2]), precision="fp8-all").sum().backward()
     grouped._zero(0, 4, (weights[0], index.int()), 64)
 
 

@@ -70,19 +70,22 @@ def _bare_products(case: Case, device: torch.device) -> Stages:
 
 
 def _grouped_products(case: Case, device: torch.device) -> Stages:
-    """The six products of a layer of experts, on rows that are sorted already."""
+    """The six products of a layer of experts, on rows that are sorted already: torch's grouped one where it has it."""
     x, weight, *stacks = (tensor.detach() for tensor in build(case.inputs, case.dtype, device).values())
     index = index_for(x, len(stacks[0]), weight.shape[-1], case.operator.endswith("skewed"))
     ends, backend = route(index.flatten(0, -2), weight, len(stacks[0]))[0].ends, kernels.load(backends.choose(x))
     rows = {width: x.new_empty((case.choices, width)).normal_() for stack in stacks for width in stack.shape[1:]}
+    product, outer = backend.grouped_product, backend.grouped_outer
+    if x.is_cuda and x.dtype is torch.bfloat16 and not any(width % 8 for width in rows):
+        product, outer = torch._grouped_mm, lambda a, b, ends: torch._grouped_mm(a.t(), b, ends)  # type: ignore[assignment]
 
     def forward(_: object) -> None:
         for stack in stacks:
-            backend.grouped_product(rows[stack.shape[2]], stack.mT, ends)
+            product(rows[stack.shape[2]], stack.mT, ends)
 
     def backward(_: object) -> None:
         for stack in stacks:
-            backend.grouped_product(rows[stack.shape[1]], stack, ends)
-            backend.grouped_outer(rows[stack.shape[1]], rows[stack.shape[2]], ends)
+            product(rows[stack.shape[1]], stack, ends)
+            outer(rows[stack.shape[1]], rows[stack.shape[2]], ends)
 
     return forward, backward

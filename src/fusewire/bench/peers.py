@@ -30,6 +30,8 @@ def implementation(peer: str, case: Case, device: torch.device) -> Callable[...,
     if peer == "eager":
         return spec.eager
     if spec.name.startswith("moe_mlp"):
+        if peer == "liger" and on_gpu and _installed("liger_kernel"):
+            return routed(_liger_experts(), spec.name.endswith("skewed"))
         if peer not in ("transformers", "compile") or not _installed("transformers"):
             return None
         grouped = routed(_transformers_experts(), spec.name.endswith("skewed"))
@@ -88,6 +90,16 @@ def _transformers_experts() -> Callable[..., Tensor]:
     def call(x: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
         rows = (tensor.flatten(0, -2) for tensor in (x, index, weight))
         return grouped_mm_experts_forward(Layer(w_gate_up, w_down), *rows).view(x.shape)
+
+    return call
+
+
+def _liger_experts() -> Callable[..., Tensor]:
+    from liger_kernel.ops import LigerFusedMoEFunction
+
+    def call(x: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        choices = index.flatten(0, -2).int(), weight.flatten(0, -2)
+        return LigerFusedMoEFunction.apply(x.flatten(0, -2), w_gate_up, w_down, *choices).view(x.shape)
 
     return call
 

@@ -1,4 +1,4 @@
-"""The built-in suites: shapes that other projects have published results for."""
+"""The built-in suites: shapes of known models, and those that other projects have published results for."""
 
 import dataclasses
 import itertools
@@ -9,6 +9,7 @@ import torch
 from fusewire.bench.case import Case
 from fusewire.bench.loss_scaling import ListCase, gpt2_shapes
 from fusewire.bench.spec import Input, Shape
+from fusewire.bench.specs import moe
 
 # From Apache MXNet's pull request 19562.
 _LAYER_NORM_SHAPES = """
@@ -50,6 +51,11 @@ SUITES: dict[str, Sequence[Case | ListCase]] = {
         Case("gelu_mlp", (rows, width, 4 * width), torch.bfloat16, precisions=("int8", "fp8", "fp8-all"))
         for width, rows in itertools.product((1024, 1280, 1408, 1664, 2048), (16384, 32768, 65536, 131072))
     ],
+    # A layer of Qwen3-30B-A3B, of OLMoE and of Mixtral.
+    "experts": [
+        Case(operator, shape, torch.bfloat16, precisions=("int8", "fp8-all") * (operator == "moe_mlp"))
+        for shape, operator in itertools.product(moe.SHAPES, ("moe_mlp", "moe_mlp.skewed"))
+    ],
     # From Motif Technologies' `activation` kernels.
     "polynorm": [
         Case("poly_norm", (batch, length, width), torch.bfloat16)
@@ -70,6 +76,7 @@ SUITES: dict[str, Sequence[Case | ListCase]] = {
 SMOKE: dict[str, Sequence[Case | ListCase]] = {
     "gemm-gelu": SUITES["gemm-gelu"][4:7],
     "switchback": [Case("gelu_mlp", (512, 256, 1024), torch.float32, precisions=("int8", "fp8", "fp8-all"))],
+    "experts": [Case("moe_mlp", (256, 128, 64), torch.float32)],
     "polynorm": SUITES["polynorm"][:1],
     "layernorm": SUITES["layernorm"][1:5],
     "loss-scaling": [

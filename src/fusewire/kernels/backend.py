@@ -82,7 +82,7 @@ class Backend(Protocol):
         """From the kept `a` and `b`, in fp8 by row: their gradients, and if asked for `act(a) · b` again."""
 
     def quantize_tensor(self, matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
-        """A matrix of any strides with one amax, which is found if it is not given."""
+        """A matrix of any strides, or a stack of them, with one amax each, which is found if it is not given."""
 
     def dequantize(self, matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tensor: ...
 
@@ -119,6 +119,14 @@ class Backend(Protocol):
 
     def grouped_outer(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         """For each expert, `a.T @ b` over its rows. One without rows gets zeros."""
+
+    def grouped_product8(
+        self, x: QuantizedTensor, matrices: QuantizedTensor, ends: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """`product` of each expert's rows and its matrix, which has one amax or one for each of its rows."""
+
+    def grouped_outer8(self, a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+        """`outer_product` of each expert's rows. One without rows gets zeros."""
 
     def gate_fwd(self, gate: Gate, packed: Tensor, bias: Tensor | None, experts: Tensor, scales: Tensor) -> Tensor:
         """The gate of `packed + bias[experts]`, times each row's scale. A row whose expert is -1 gives zeros."""

@@ -35,11 +35,13 @@ class Route(NamedTuple):
 def route(index: Tensor, weight: Tensor, count: int) -> tuple[Route, Tensor]:
     """From [tokens, choices]: the route, and each row's weight in float32. The host does not wait."""
     keys = index.flatten().long()
-    keys = keys.where((keys >= 0) & (keys < count), count).int()
-    experts, order = keys.sort(stable=True)
+    keys = keys.where((keys >= 0) & (keys < count), count)
+    # A radix sort takes a pass for each byte of its keys.
+    experts, order = keys.to(torch.uint8 if count < 2**8 else torch.int32).sort(stable=True)
+    experts = experts.int()
     is_here, numbers = experts < count, torch.arange(max(len(keys), count), dtype=torch.int32, device=keys.device)
     ends = torch.searchsorted(experts, numbers[:count], right=True, out_int32=True)
-    rows = keys.new_empty(index.shape)
+    rows = experts.new_empty(index.shape)
     rows.view(-1).scatter_(0, order, numbers[: len(keys)].where(is_here, -1))
     tokens = (order // max(index.shape[1], 1)).int()
     return Route(tokens.where(is_here, -1), experts.where(is_here, -1), ends, rows), weight.flatten()[order].float()

@@ -16,12 +16,19 @@ FP8_CARRY = 0x1FFFFF
 EXPONENT_BITS = 0x7F800000
 # A smaller amax would overflow the factor that its row is quantised with.
 LEAST_AMAX = 2.0**-118
+# In a matrix that an epilogue has quantised, each run of this many columns of a row has an amax of its own.
+AMAX_BLOCK = 128
+# Tensor cores keep about 14 bits of a running fp8 sum. Longer sums are added up outside them.
+MOST_FAST_FP8_TERMS = 2**14
 # The most products of two int8 values that an int32 can surely sum.
 MOST_INT8_TERMS = 2**17
 
 
 class QuantizedTensor(NamedTuple):
-    """8-bit rows padded with zeros to a multiple of 16, and a float32 amax per row or one for all."""
+    """8-bit rows padded with zeros to a multiple of 16, and a float32 amax per row or one for all.
+
+    Hopper's epilogues see only a part of each row, so their amax is [blocks of `AMAX_BLOCK` columns, rows].
+    """
 
     values: Tensor
     amax: Tensor
@@ -37,6 +44,9 @@ class QuantizedTensor(NamedTuple):
         return self.values.view(torch.int8).detach(), self.amax.detach()
 
 
+Matrix = Tensor | QuantizedTensor
+
+
 class Operand(NamedTuple):
     """A matrix in 16 bits or more, in 8 bits, or in both. A form that is absent is None."""
 
@@ -44,8 +54,19 @@ class Operand(NamedTuple):
     quantized: Any = None
 
     @staticmethod
+    def of(matrix: Matrix | None) -> "Operand":
+        return Operand(None, matrix) if isinstance(matrix, QuantizedTensor) else Operand(matrix)
+
+    @property
+    def narrowest(self) -> Any:
+        return self.wide if self.quantized is None else self.quantized
+
+    def for_saving(self) -> tuple[Any, Tensor | None]:
+        return (self.wide, None) if self.quantized is None else self.quantized.for_saving()
+
+    @staticmethod
     def restored(values: Any, amax: Tensor | None, format: Any) -> "Operand":
-        """From what was saved for backward: a wide matrix and no amax, or the two tensors of `for_saving`."""
+        """From the two results of `for_saving`."""
         return Operand(values) if amax is None else Operand(None, QuantizedTensor(values.view(format), amax))
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from fusewire.kernels import Backend
 from fusewire.kernels.operands import Operand
 from fusewire.kernels.torch.linear import apply
+from fusewire.ops import mlp_epilogues as epilogues
 from fusewire.ops.arguments import cast_input, check_parameter, gelu_kind
 from fusewire.ops.products import Products, Settings, as_operand, kept_quantized
 from fusewire.ops.projections import add_gradients
@@ -90,7 +91,7 @@ class Saved(NamedTuple):
 
 def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight]) -> tuple[list[Any], Saved]:
     """`weights` are the gate's, in a gated MLP the up projection's, and the down projection's."""
-    kind, recipe, dtype, need_input, needs, need_output = settings
+    kind, recipe, dtype, need_input, needs, need_output, _ = settings
     w_gate, w_down, is_gated = weights[0], weights[-1], len(weights) == 3
     training = need_input or any(map(any, needs))
     is_adapted = not (w_gate.lora_a is None and weights[1].lora_a is None and w_down.lora_a is None)
@@ -101,21 +102,32 @@ def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[
         return [y], Saved(hidden=value if needs[-1].matrix else None, dact=dact)
 
     x = as_operand(backend, x, recipe.fprop)
-    gate, *left_by_gate = w_gate.fprop(backend, x, dtype)
-    up, *left_by_up = weights[1].fprop(backend, x, dtype) if is_gated else (None, None, None)
     x8 = kept_quantized(x, recipe, needs[:-1])
-    del x
-    if recipe.wgrad is not None and training and up is not None and not (is_adapted or needs[0].bias or needs[1].bias):
-        gate8, up8, hidden8 = backend.gate_and_keep(kind, gate, up)
-        hidden, kept = Operand(None, hidden8), (*gate8.for_saving(), *up8.for_saving(), None, None)
-    elif not need_output and not (recipe.wgrad and needs[-1].matrix):
-        kept = gate, None, up, None, None, None  # type: ignore[assignment]
+    keeps_fp8 = (
+        recipe.wgrad is not None and training and is_gated and not (is_adapted or needs[0].bias or needs[1].bias)
+    )
+    # Without a gate, an epilogue that cannot quantise would only add to what the pass has to move.
+    if epilogues.serve(backend, x, settings, weights) and (
+        epilogues.quantize(settings, weights) or (is_gated and not keeps_fp8)
+    ):
+        gate, up, hidden, left = epilogues.activate(backend, settings, x, weights, training)
+        del x
+        hidden = as_operand(backend, hidden, recipe.fprop) if need_output or recipe.wgrad else hidden
     else:
-        hidden = backend.activate(kind, gate, up, recipe.fprop, w_down.lora_a is not None)
-        kept = (gate, None, up, None, *kept_quantized(hidden, recipe, needs[-1:])) if training else (None,) * 6  # type: ignore[assignment]
+        a, *left = w_gate.fprop(backend, x, dtype)
+        b, *left[2:] = weights[1].fprop(backend, x, dtype) if is_gated else (None, None, None)
+        del x
+        gate, up, hidden = Operand(a), Operand(b), Operand(None)
+        if keeps_fp8:
+            gate, up, hidden = map(Operand.of, backend.gate_and_keep(kind, a, b))  # type: ignore[arg-type]
+        elif need_output or (recipe.wgrad and needs[-1].matrix):
+            hidden = backend.activate(kind, a, b, recipe.fprop, w_down.lora_a is not None)
+        del a, b
+    hidden8 = (None, None) if keeps_fp8 else kept_quantized(hidden, recipe, needs[-1:])
+    kept = (*gate.for_saving(), *up.for_saving(), *hidden8) if training else (None,) * 6
     del gate, up
     y, *left_by_down = w_down.fprop(backend, hidden, dtype) if need_output else (None, None, w_down.adapter.low_rank)
-    return [y], Saved._make((*x8, *kept, None, *left_by_gate, *left_by_up, *left_by_down))
+    return [y], Saved._make((*x8, *kept, None, *left, *left_by_down))
 
 
 def mlp_bwd(
@@ -128,7 +140,7 @@ def mlp_bwd(
     last_use: bool,
 ) -> list[Any]:
     """Each large tensor is dropped after its last use, which sets a step's peak of memory."""
-    kind, recipe, dtype, need_input, needs, _ = settings
+    kind, recipe, dtype, need_input, needs = settings[:5]
     saved, format = Saved._make(tensors), recipe.fprop
     input = Operand.restored(x if saved.x8 is None else saved.x8, saved.x_amax, format)
     gate, up = Operand.restored(saved.gate, saved.gate_amax, format), Operand.restored(saved.up, saved.up_amax, format)
@@ -148,6 +160,7 @@ def mlp_bwd(
     # The pass sums an ungated MLP's bias on its way. A gated one's are summed from what it has written.
     is_gated = len(weights) == 3
     bias, dbias = w_gate.bias if needs[0].bias and not is_gated else None, None
+    found: Any
     sums_later = [is_gated and need.bias for need in needs[:-1]]
     if not need_hidden:
         if recompute:
@@ -155,11 +168,16 @@ def mlp_bwd(
     elif dact is not None:
         wide, dbias = backend.dact_product(dy.wide, in_dtype(w_down.dense(dtype), dtype), dact, bias, last_use)
         douts: Sequence[Operand] = (Operand(wide),)
+    elif (gate.quantized is None or gate.quantized.amax.ndim == 2) and epilogues.serve(backend, dy, settings, weights):
+        down, kept = w_down.for_dgrad(backend, dy, low_rank[1], left[4], dtype), (gate, up)[: 1 + is_gated]
+        found, hidden = epilogues.differentiate(backend, settings, dy, weights, down, kept, bias, recompute, last_use)
+        douts, dbias, dy = found[:2], found.dbias, Operand(dy.wide) if recipe.wgrad is None else dy
+        del down, kept, found
     else:
         dhidden = w_down.dgrad(backend, dy, low_rank[1], left[4], dtype)
         dy = Operand(dy.wide) if recipe.wgrad is None else dy
         if gate.quantized is not None:
-            found: Any = backend.kept_gate_backward(kind, dhidden, gate.quantized, up.quantized, recompute)
+            found = backend.kept_gate_backward(kind, dhidden, gate.quantized, up.quantized, recompute)
             *douts, hidden = (Operand(None, quantized) for quantized in found)
         else:
             need_matrices = any(need.matrix for need in needs[:-1])

@@ -13,15 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewire.kernels import Backend
+from fusewire.kernels import Backend, cuda
 from fusewire.kernels.experts import Gate, Route, route
+from fusewire.kernels.operands import MOST_FAST_FP8_TERMS, Matrix, Operand, QuantizedTensor
 from fusewire.kernels.torch.experts import gated
 from fusewire.kernels.torch.gradients import gradients_of
 from fusewire.ops.arguments import cast_input, check_parameter
 from fusewire.ops.operator import Operator
-from fusewire.ops.products import refuse_higher_order
+from fusewire.ops.products import as_operand, refuse_higher_order
 from fusewire.quant import recipe as recipes
 from fusewire.quant.experts import ExpertWeights
+from fusewire.quant.weight import quantize_matrix
 from fusewire.runtime import checks
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.guards import PLAIN_TYPES, needs_formula, needs_reference_backward
@@ -111,7 +113,7 @@ class Inputs(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """The gate's input and each row's weight, then a `Route`."""
+    """The gate's input and each row's weight, then a `Route`, then in 8 bits the amax of each expert's two matrices."""
 
     packed: Tensor
     scales: Tensor
@@ -119,21 +121,73 @@ class Saved(NamedTuple):
     experts: Tensor
     ends: Tensor
     rows: Tensor
+    first_amax: Tensor | None
+    second_amax: Tensor | None
 
 
-def _gathered(backend: Backend, x: Tensor, tokens: Tensor) -> Tensor:
-    return backend.gather_rows(as_rows(x)[None], tokens, x.new_empty((len(tokens), x.shape[-1])))
+def _gathered(backend: Backend, x: Tensor, tokens: Tensor, format: torch.dtype | None, wide: bool) -> Operand:
+    """A row for each choice. A token is quantised once, however many experts it has."""
+
+    def gather(matrix: Tensor) -> Tensor:
+        return backend.gather_rows(matrix[None], tokens, matrix.new_empty((len(tokens), matrix.shape[1])))
+
+    x = as_rows(x)
+    if format is None:
+        return Operand(gather(x))
+    values, amax = quantize_matrix(backend, x, format, by_row=True)
+    return Operand(
+        gather(x) if wide else None, QuantizedTensor(gather(values.view(torch.int32)).view(format), amax[tokens])
+    )
+
+
+def _has_epilogues(backend: Backend, given: Inputs, gate: Gate) -> bool:
+    """Whether the gate and its gradient run inside the products before them, on Hopper's GEMM."""
+    x, features = as_rows(given.x), given.w_down.shape[2]
+    is_plain = gate == Gate(gate.kind) and given.bias is None and x.shape[1] <= MOST_FAST_FP8_TERMS
+    return backend.NAME == "triton" and is_plain and cuda.serves(x, x.dtype, features)
+
+
+def _halves(matrices: Matrix) -> list[Matrix]:
+    if not isinstance(matrices, QuantizedTensor):
+        return list(matrices.chunk(2, 1))
+    values, amax = matrices
+    return list(map(QuantizedTensor, values.chunk(2, 1), amax.chunk(2, 1) if amax.ndim == 2 else (amax, amax)))
 
 
 def moe_fwd(backend: Backend, given: Inputs, gate: Gate, recipe: recipes.Recipe) -> tuple[Tensor, Saved]:
-    x = given.x
-    way, scales = route(as_rows(given.chosen), as_rows(given.weight), len(given.w_down))
+    x, (count, both, _) = given.x, given.w_gate_up.shape
+    way, scales = route(as_rows(given.chosen), as_rows(given.weight), count)
     if given.is_empty:
-        return x.new_zeros(x.shape), Saved(x.new_zeros((len(scales), given.w_gate_up.shape[1])), scales, *way)
-    first, second = (ExpertWeights(backend, recipe, w, way.ends) for w in (given.w_gate_up, given.w_down))
-    packed = first.fprop(_gathered(backend, x, way.tokens))
-    y = backend.combine_rows(second.fprop(backend.gate_fwd(gate, packed, given.bias, way.experts, scales)), way.rows)
-    return with_leading(y, x), Saved(packed, scales, *way)
+        amax = [None if recipe.fprop is None else scales.new_zeros(count) for _ in range(2)]
+        return x.new_zeros(x.shape), Saved(x.new_zeros((len(scales), both)), scales, *way, *amax)
+    first, second = (ExpertWeights(backend, recipe, w, way.ends, x.dtype) for w in (given.w_gate_up, given.w_down))
+    rows, (matrices, first_amax) = _gathered(backend, x, way.tokens, recipe.fprop, False), first.for_fprop()
+    if _has_epilogues(backend, given, gate):
+        packed, hidden = x.new_empty((len(scales), both)), x.new_empty((len(scales), both // 2))
+        outputs = *packed.chunk(2, 1), hidden
+        cuda.activation(
+            gate.kind, rows.narrowest, _halves(matrices), x.dtype, outputs, row_weights=scales, ends=way.ends
+        )
+    else:
+        packed = first.product(rows, matrices)
+        hidden = backend.gate_fwd(gate, packed, given.bias, way.experts, scales)
+    del rows
+    matrices, second_amax = second.for_fprop()
+    y = backend.combine_rows(second.product(as_operand(backend, Operand(hidden), recipe.fprop), matrices), way.rows)
+    return with_leading(y, x), Saved(packed, scales, *way, first_amax, second_amax)
+
+
+def _through_gate(
+    backend: Backend, drows: Operand, second: ExpertWeights, given: Inputs, saved: Saved, gate: Gate
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the gate's input and of each row's weight, and the gate's result again."""
+    matrices, packed = second.for_dgrad(saved.second_amax), saved.packed
+    if not _has_epilogues(backend, given, gate):
+        return backend.gate_bwd(gate, second.product(drows, matrices), packed, given.bias, saved.experts, saved.scales)
+    dpacked, hidden = empty_like(packed), packed.new_empty((len(packed), packed.shape[1] // 2))
+    kept, outputs, by_expert = packed.chunk(2, 1), (*dpacked.chunk(2, 1), hidden), (saved.scales, saved.ends)
+    dscales = cuda.gradient(gate.kind, drows.narrowest, matrices, packed.dtype, kept, outputs, None, False, *by_expert)
+    return dpacked, dscales, hidden
 
 
 def moe_bwd(
@@ -143,22 +197,23 @@ def moe_bwd(
     if given.is_empty:
         return tuple(None if grad is None else grad.zero_() for grad in _gradients_like(given, needs))
     need_x, _, need_weight, need_first, need_second, need_bias = needs
-    way, dx, dweight, dbias = Route(*saved[2:]), None, None, None
-    first, second = (ExpertWeights(backend, recipe, w, way.ends) for w in (given.w_gate_up, given.w_down))
-    drows = _gathered(backend, dy, way.tokens)
-    dpacked, dscales, hidden = backend.gate_bwd(
-        gate, second.dgrad(drows), saved.packed, given.bias, way.experts, saved.scales
-    )
-    dsecond = second.wgrad(drows, hidden) if need_second else None
+    way, dx, dweight, dfirst, dsecond, dbias = Route(*saved[2:6]), None, None, None, None, None
+    first, second = (ExpertWeights(backend, recipe, w, way.ends, dy.dtype) for w in (given.w_gate_up, given.w_down))
+    drows = _gathered(backend, dy, way.tokens, recipe.dgrad, need_second and recipe.wgrad is None)
+    wide, dscales, hidden = _through_gate(backend, drows, second, given, saved, gate)
+    if need_second:
+        dsecond = second.wgrad(drows, as_operand(backend, Operand(hidden), recipe.wgrad))
     del drows, hidden
-    dfirst = first.wgrad(dpacked, _gathered(backend, given.x, way.tokens)) if need_first else None
-    if need_x:
-        dx = with_leading(backend.combine_rows(first.dgrad(dpacked), way.rows), dy)
-    if need_weight:
-        dweight = with_leading(dscales[way.rows].where(way.rows >= 0, 0).to(given.weight.dtype), dy)
     if need_bias and given.bias is not None:
         owns = torch.arange(len(way.ends), device=dy.device)[:, None] == way.experts
-        dbias = in_dtype(owns.to(dy.dtype) @ dpacked, given.bias.dtype)
+        dbias = in_dtype(owns.to(dy.dtype) @ wide, given.bias.dtype)
+    dpacked = as_operand(backend, Operand(wide), recipe.gradient_format(need_x, need_first))
+    if need_x:
+        dx = with_leading(backend.combine_rows(first.product(dpacked, first.for_dgrad(saved.first_amax)), way.rows), dy)
+    if need_first:
+        dfirst = first.wgrad(dpacked, _gathered(backend, given.x, way.tokens, recipe.wgrad, False))
+    if need_weight:
+        dweight = with_leading(dscales[way.rows].where(way.rows >= 0, 0).to(given.weight.dtype), dy)
     return dx, None, dweight, dfirst, dsecond, dbias
 
 
@@ -203,7 +258,9 @@ def _backward(backend: Backend, dy: Tensor, tensors: list[Any], *options: Any) -
 def _allocate(x: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tensor, *others: Any) -> Tensors:
     rows, integers = index.numel(), functools.partial(index.new_empty, dtype=torch.int32)
     way = map(integers, (rows, rows, w_gate_up.shape[0], (math.prod(index.shape[:-1]), index.shape[-1])))
-    return empty_like(x), x.new_empty((rows, w_gate_up.shape[1])), x.new_empty(rows, dtype=torch.float32), *way
+    floats = functools.partial(x.new_empty, dtype=torch.float32)
+    amax = (None if others[-1] is None else floats(w_gate_up.shape[0]) for _ in range(2))
+    return empty_like(x), x.new_empty((rows, w_gate_up.shape[1])), floats(rows), *way, *amax
 
 
 def _gradients_like(given: Sequence[Any], needs: Sequence[bool]) -> Tensors:
@@ -216,7 +273,7 @@ def _gradients_like(given: Sequence[Any], needs: Sequence[bool]) -> Tensors:
 def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results: Tensors) -> None:
     ctx.options = options
     ctx.save_for_backward(*tensors, *results[1:])
-    ctx.mark_non_differentiable(*results[1:])
+    ctx.mark_non_differentiable(*(tensor for tensor in results[1:] if tensor is not None))
     ctx.set_materialize_grads(False)
 
 
@@ -237,7 +294,7 @@ MOE: Operator = Operator(
     "moe_mlp",
     schema=(
         "(Tensor x, Tensor index, Tensor weight, Tensor w_gate_up, Tensor w_down, Tensor? bias,"
-        f" {_OPTIONS}) -> (Tensor, {_SIX})"
+        f" {_OPTIONS}) -> (Tensor, {_SIX}, Tensor, Tensor)"
     ),
     backward_schema=f"(Tensor dy, Tensor?[] saved, {_OPTIONS}, bool[] needs) -> ({_SIX})",
     reference=_reference,

@@ -26,8 +26,9 @@ _is_compiling = torch.compiler.is_compiling
 class Operator:
     """A differentiable operator whose arguments are tensors (or None) followed by plain options.
 
-    `forward` and `backward` take a back end and the arguments of the two schemas. `allocate` and
-    `allocate_gradients` return the same results unfilled; without them, the reference back end finds their shapes.
+    `forward` and `backward` take a back end and the arguments of the two schemas, and as registered ops also the
+    keywords `traced_options`. `allocate` and `allocate_gradients` return the same results unfilled; without them, the
+    reference back end finds their shapes.
     `save(ctx, tensors, options, outputs)` prepares backward, and `differentiate(ctx, backward, needs, grads)` gives
     a gradient for each tensor, where `backward` is bound to the back end that served forward.
     """
@@ -41,6 +42,7 @@ class Operator:
         reference: Callable[..., Any],
         forward: Callable[..., Any],
         backward: Callable[..., Any],
+        traced_options: dict[str, Any] | None = None,
         allocate: Callable[..., Any] | None = None,
         allocate_gradients: Callable[..., Tensors] | None = None,
         save: Callable[[Any, Tensors, tuple[Any, ...], Tensors], None],
@@ -51,6 +53,7 @@ class Operator:
         self._forward, self._backward = forward, backward
         self._save = save
         self._differentiate = differentiate
+        forward, backward = (functools.partial(function, **traced_options or {}) for function in (forward, backward))
         self.forward_op = self._register(name, forward, schema, allocate)
         self.backward_op = self._register(f"{name}_backward", backward, backward_schema, allocate_gradients)
         self._register_autograd()

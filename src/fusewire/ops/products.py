@@ -34,12 +34,16 @@ class Settings(NamedTuple):
     needs: tuple[Needs, ...]
     # False in a second forward pass that only backward reads. The last products are then left out.
     need_outputs: bool = True
+    # Whether a compiler has been told the shapes of what forward saves, which are then the reference's.
+    is_traced: bool = False
 
     @staticmethod
-    def of(kind: str, precision: str | None, dtype: torch.dtype, needs: Sequence[bool]) -> "Settings":
+    def of(
+        kind: str, precision: str | None, dtype: torch.dtype, needs: Sequence[bool], is_traced: bool = False
+    ) -> "Settings":
         """`needs` has the input's, then four for each weight."""
         groups = tuple(Needs(*needs[start : start + 4]) for start in range(1, len(needs), 4))
-        return Settings(kind, RECIPES[precision], dtype, needs[0], groups)
+        return Settings(kind, RECIPES[precision], dtype, needs[0], groups, is_traced=is_traced)
 
 
 def weights_of(tensors: Sequence[Any], scales: Sequence[float], adapters: Sequence[Adapter] = _PLAIN) -> list[Weight]:
@@ -97,6 +101,7 @@ class Products:
             reference=self._reference,
             forward=self._forward,
             backward=self._backward,
+            traced_options={"is_traced": True},
             save=self._save,
             differentiate=self._differentiate,
         )
@@ -136,21 +141,23 @@ class Products:
             return self._formula(kind, x, weights_of(parameters, scales))
         return self._operator.emulate((x, *parameters), (kind, scales, precision, needs))
 
-    def _forward(self, backend: Backend, x: Tensor, *arguments: Any) -> Tensors:
+    def _forward(self, backend: Backend, x: Tensor, *arguments: Any, is_traced: bool = False) -> Tensors:
         *parameters, kind, scales, precision, needs = arguments
-        settings = Settings.of(kind, precision, x.dtype, needs)
+        settings = Settings.of(kind, precision, x.dtype, needs, is_traced)
         with disabled(x):
             outputs, saved = self.fwd(backend, settings, Operand(as_rows(x)), weights_of(parameters, scales))
         return *_filled([with_leading(y, x) for y in outputs], self._outputs), *saved
 
-    def _backward(self, backend: Backend, grads: list[Any], saved: list[Any], *options: Any) -> Tensors:
+    def _backward(
+        self, backend: Backend, grads: list[Any], saved: list[Any], *options: Any, is_traced: bool = False
+    ) -> Tensors:
         kind, scales, precision, needs, last_use = options
         like = next(grad for grad in grads if grad is not None)
         x, weights, kept = saved[0], weights_of(saved[1:_TENSORS], scales), saved[_TENSORS:]
         if last_use:
             saved.clear()
         settings, rows = (
-            Settings.of(kind, precision, like.dtype, needs),
+            Settings.of(kind, precision, like.dtype, needs, is_traced),
             [g if g is None else as_rows(g) for g in grads],
         )
         with disabled(like):

@@ -66,8 +66,6 @@ class ExpertsFusion(Fusion):
         first, second = (w.mT if is_dense or module.is_transposed else w for w in weights[:2])
         if x.ndim != 2 or first.ndim != 3 or second.shape != (len(first), x.shape[1], first.shape[1] // 2):
             return "its input is not a matrix, or its experts change its width"
-        if (refusal := backends.untried(x)) is not None:
-            return refusal
         return (
             _on_chosen_rows(x, first, second, gate) if is_dense else _routed(given, [first, second, *weights[2:]], gate)
         )

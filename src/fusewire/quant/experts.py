@@ -1,57 +1,57 @@
 """The stacked weights of a layer of experts and their three products, in any recipe."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusewire.kernels import Backend
-from fusewire.kernels.torch.experts import groups
+from fusewire.kernels.operands import FP8, Matrix, Operand, QuantizedTensor
 from fusewire.quant.recipe import Recipe
 from fusewire.quant.weight import quantize_matrix
 from fusewire.runtime.tensors import in_dtype, is_transposed
 
 
 class ExpertWeights(NamedTuple):
-    """`matrices` are [experts, outputs, inputs], and `ends` say where each expert's rows end.
+    """`matrices` are [experts, outputs, inputs], `ends` say where each expert's rows end, and rows are in `dtype`.
 
-    In 8 bits each expert is a layer of its own, with one scale for its matrix.
+    In 8 bits each expert is a layer of its own.
     """
 
     backend: Backend
     recipe: Recipe
     matrices: Tensor
     ends: Tensor
+    dtype: torch.dtype
 
-    def fprop(self, x: Tensor) -> Tensor:
-        return self._product(x, self.matrices.mT, self.recipe.fprop)
+    def for_fprop(self) -> tuple[Any, Tensor | None]:
+        """The matrices as `product` reads them, and for backward each one's amax if they are quantised."""
+        matrices, format = self.matrices, self.recipe.fprop
+        if format is None:
+            return in_dtype(matrices, self.dtype), None
+        if format is not FP8 or not matrices.is_contiguous():
+            quantized = self.backend.quantize_tensor(matrices, format)
+            return quantized, quantized.amax
+        values, amax = quantize_matrix(self.backend, matrices.flatten(0, 1), format, by_row=True)
+        amax = amax.view(matrices.shape[:2])
+        return QuantizedTensor(values.view(*amax.shape, -1), amax), amax.amax(1)
 
-    def dgrad(self, dy: Tensor) -> Tensor:
-        return self._product(dy, self.matrices, self.recipe.dgrad)
+    def for_dgrad(self, amax: Tensor | None) -> Matrix:
+        flipped, format = self.matrices.mT, self.recipe.dgrad
+        return in_dtype(flipped, self.dtype) if format is None else self.backend.quantize_tensor(flipped, format, amax)
 
-    def wgrad(self, dy: Tensor, x: Tensor) -> Tensor:
+    def product(self, x: Operand, matrices: Matrix) -> Tensor:
+        if isinstance(matrices, QuantizedTensor):
+            return self.backend.grouped_product8(x.quantized, matrices, self.ends, self.dtype)
+        return self.backend.grouped_product(x.wide, matrices.mT, self.ends)
+
+    def wgrad(self, dy: Operand, x: Operand) -> Tensor:
         if is_transposed(self.matrices):  # In the matrices' own layout, or autograd would copy it.
-            return self._outer(x, dy).mT
-        return self._outer(dy, x)
+            return self._outer(x, dy, *self.matrices.mT.shape[1:]).mT
+        return self._outer(dy, x, *self.matrices.shape[1:])
 
-    def _product(self, x: Tensor, matrices: Tensor, format: torch.dtype | None) -> Tensor:
-        backend = self.backend
-        if format is None:
-            return backend.grouped_product(x, in_dtype(matrices, x.dtype), self.ends)
-        out = x.new_empty((len(x), matrices.shape[2]))
-        for expert, rows in groups(self.ends):
-            if rows.start < rows.stop:
-                x8 = quantize_matrix(backend, x[rows], format, by_row=True)
-                out[rows] = backend.product(x8, quantize_matrix(backend, matrices[expert].t(), format), x.dtype)
-        return out
-
-    def _outer(self, a: Tensor, b: Tensor) -> Tensor:
-        backend, format, dtype = self.backend, self.recipe.wgrad, self.matrices.dtype
-        if format is None:
-            return in_dtype(backend.grouped_outer(a, b, self.ends), dtype)
-        out = a.new_zeros((len(self.ends), a.shape[1], b.shape[1]), dtype=dtype)
-        for expert, rows in groups(self.ends):
-            if rows.start < rows.stop:
-                a8, b8 = (quantize_matrix(backend, each[rows], format, by_row=True) for each in (a, b))
-                out[expert] = backend.outer_product(a8, b8, dtype)[: a.shape[1], : b.shape[1]]
-        return out
+    def _outer(self, a: Operand, b: Operand, rows: int, columns: int) -> Tensor:
+        if self.recipe.wgrad is None:
+            return in_dtype(self.backend.grouped_outer(a.wide, b.wide, self.ends), self.matrices.dtype)
+        padded = self.backend.grouped_outer8(a.quantized, b.quantized, self.ends, self.matrices.dtype)
+        return padded if padded.shape[1:] == (rows, columns) else padded[:, :rows, :columns].contiguous()

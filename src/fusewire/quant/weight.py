@@ -37,6 +37,17 @@ class Adapter(NamedTuple):
     low_rank: Tensor | None = None
 
 
+class Factor(NamedTuple):
+    """What a layer's large product reads besides its rows, and what forward leaves of that for backward."""
+
+    # As [outputs, inputs] of that product, in its dtype or in 8 bits.
+    matrix: Any
+    # The adapter's share of the result.
+    addend: Any
+    amax: Tensor | None = None
+    low_rank: Tensor | None = None
+
+
 class Weight(NamedTuple):
     """`linear(x, matrix, bias) + scale · linear(linear(dropout(x), lora_a), lora_b)`. An adapter is never quantised.
 
@@ -80,24 +91,27 @@ class Weight(NamedTuple):
             else self._scaled_product(x, self.lora_a.t())
         )
 
-    def fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
-        """The output, then for backward: the matrix's amax if it was quantised, and the adapter's low-rank values."""
-        matrix, (bias, lora_a, lora_b) = self.dense(dtype), self[1:4]
-        low_rank: Any = None
-        addend = None
-        if lora_a is not None:
+    def for_fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> Factor:
+        matrix, low_rank, addend = self.dense(dtype), None, None
+        if self.lora_a is not None:
             # The large product adds to the adapter's. The other way round, the adapter would also read the output.
             low_rank = self._low_rank(backend, x.wide)
-            addend = in_dtype(F.linear(low_rank, in_dtype(lora_b, low_rank.dtype)), dtype)
+            addend = in_dtype(F.linear(low_rank, in_dtype(self.lora_b, low_rank.dtype)), dtype)
+        if x.quantized is None:
+            return Factor(in_dtype(matrix, dtype), addend, None, low_rank)
+        # An amax per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
+        format = x.quantized.values.dtype
+        matrix8 = quantize_matrix(backend, matrix, format, by_row=format is FP8 and matrix.is_contiguous())
+        return Factor(matrix8, addend, matrix8.amax, low_rank)
+
+    def fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
+        """The output, then for backward: the matrix's amax if it was quantised, and the adapter's low-rank values."""
+        (matrix, addend, amax, low_rank), bias = self.for_fprop(backend, x, dtype), self.bias
         if x.quantized is not None:
-            # An amax per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
-            format = x.quantized.values.dtype
-            matrix8 = quantize_matrix(backend, matrix, format, by_row=format is FP8 and matrix.is_contiguous())
-            return backend.product(x.quantized, matrix8, dtype, bias, addend), matrix8.amax, low_rank
+            return backend.product(x.quantized, matrix, dtype, bias, addend), amax, low_rank
         if addend is None:
-            return F.linear(x.wide, in_dtype(matrix, dtype), in_dtype(bias, dtype)), None, None
-        addend = addend if bias is None else addend.add_(bias)
-        return addend.addmm_(x.wide, in_dtype(matrix, dtype).t()), None, low_rank
+            return F.linear(x.wide, matrix, in_dtype(bias, dtype)), None, None
+        return (addend if bias is None else addend.add_(bias)).addmm_(x.wide, matrix.t()), None, low_rank
 
     def incoming(
         self, backend: Backend, recipe: Recipe, dy: Tensor, need_input: bool, needs: Needs
@@ -115,6 +129,31 @@ class Weight(NamedTuple):
             return None
         return self._scaled_product(in_dtype(dy.wide, self.adapter.dtype or dtype), self.lora_b)
 
+    def for_dgrad(
+        self,
+        backend: Backend,
+        dy: Operand,
+        dlow_rank: Tensor | None,
+        amax: Tensor | None,
+        dtype: torch.dtype,
+        addend: Tensor | None = None,
+        by_row: bool = False,
+    ) -> Factor:
+        if dlow_rank is not None:
+            wider, p, seed, _ = self.adapter
+            addend = addend if wider is None else in_dtype(addend, wider)
+            if p:
+                addend = backend.dropped_dgrad(dlow_rank, self.lora_a, seed, p, addend)
+            else:
+                lora_a = in_dtype(self.lora_a, dlow_rank.dtype)
+                addend = torch.mm(dlow_rank, lora_a) if addend is None else addend.addmm_(dlow_rank, lora_a)
+            addend = in_dtype(addend, dtype)
+        if dy.quantized is None:
+            return Factor(in_dtype(self.dense(dtype), dtype).t(), addend)
+        if amax is not None and amax.shape[0] != 1:
+            amax = amax.amax(0, keepdim=True) if amax.shape[0] else None
+        return Factor(quantize_matrix(backend, self.dense(dtype).t(), dy.quantized.values.dtype, by_row, amax), addend)
+
     def dgrad(
         self,
         backend: Backend,
@@ -126,22 +165,10 @@ class Weight(NamedTuple):
         by_row: bool = False,
     ) -> Tensor:
         """The input's gradient plus `addend`, which is overwritten."""
-        if dlow_rank is not None:
-            wider, p, seed, _ = self.adapter
-            addend = addend if wider is None else in_dtype(addend, wider)
-            if p:
-                addend = backend.dropped_dgrad(dlow_rank, self.lora_a, seed, p, addend)
-            else:
-                lora_a = in_dtype(self.lora_a, dlow_rank.dtype)
-                addend = torch.mm(dlow_rank, lora_a) if addend is None else addend.addmm_(dlow_rank, lora_a)
-            addend = in_dtype(addend, dtype)
-        if dy.quantized is None:
-            matrix = in_dtype(self.dense(dtype), dtype)
-            return torch.mm(dy.wide, matrix) if addend is None else addend.addmm_(dy.wide, matrix)
-        if amax is not None and amax.shape[0] != 1:
-            amax = amax.amax(0, keepdim=True) if amax.shape[0] else None
-        matrix8 = quantize_matrix(backend, self.dense(dtype).t(), dy.quantized.values.dtype, by_row, amax)
-        return backend.product(dy.quantized, matrix8, dtype, addend=addend)
+        matrix, addend, _, _ = self.for_dgrad(backend, dy, dlow_rank, amax, dtype, addend, by_row)
+        if dy.quantized is not None:
+            return backend.product(dy.quantized, matrix, dtype, addend=addend)
+        return F.linear(dy.wide, matrix) if addend is None else addend.addmm_(dy.wide, matrix.t())
 
     def wgrad(
         self,

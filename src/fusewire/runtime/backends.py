@@ -85,13 +85,6 @@ def choose(tensor: torch.Tensor, refusal: str | None = None) -> str:
     return _forced
 
 
-def untried(tensor: torch.Tensor) -> str | None:
-    """For a fusion whose Triton kernels have only been interpreted and compiled: why a patch does not pick it here."""
-    if tensor.is_cuda and _forced is None:
-        return "its kernels have not yet been checked on a GPU; FUSEWIRE_BACKEND=triton uses them anyway"
-    return None
-
-
 def cpu_serves() -> bool:
     """Whether `choose` gives the cpu back end for an ordinary CPU tensor."""
     return native.problem is None and (_forced is None or _forced == "cpu")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewire.runtime.internals import borrow_storage
+from fusewire.runtime.internals import borrow_storage, current_stream
 
 _MOST_GRAPHS = 4096
 Function = Callable[..., tuple[Sequence[Tensor], Any]]
@@ -116,7 +116,7 @@ class Graphs:
 
 
 def _current_stream(device: torch.device) -> Any:
-    return device, torch._C._cuda_getCurrentRawStream(device.index)
+    return device, current_stream(device.index)
 
 
 def _capture(function: Function, inputs: Sequence[Tensor], pool: Any) -> _Graph:

@@ -16,14 +16,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusewire.runtime import warmup
 from fusewire.runtime.backends import INTERPRETING
+from fusewire.runtime.internals import current_device, current_stream
 
 # For these releases the arguments of the launcher in C are known. Others are started through its Python wrapper.
 _RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 _KNOWN_LAUNCHER = (3, 6) <= _RELEASE <= (3, 9) and not torch.version.hip
-_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_current_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
 
 
 class _Thread(threading.local):
@@ -117,7 +114,7 @@ class Launch:
         if INTERPRETING:
             self._through_triton(programs, tensors, scalars)
             return
-        if device != _current_device():
+        if device != current_device():
             with torch.cuda.device(device):
                 self(device, programs, tensors, *scalars)
             return
@@ -143,9 +140,9 @@ class Launch:
                 if self._described:
                     pointers += describe(tensors)
                 if packs:
-                    run(programs, 1, 1, _current_stream(device), *settings, (*pointers, *scalars, *self.constants))
+                    run(programs, 1, 1, current_stream(device), *settings, (*pointers, *scalars, *self.constants))
                 else:
-                    run(programs, 1, 1, _current_stream(device), *settings, *pointers, *scalars, *self.constants)
+                    run(programs, 1, 1, current_stream(device), *settings, *pointers, *scalars, *self.constants)
                 return
             except TypeError:  # This Triton's launcher takes other arguments, and has launched nothing.
                 self._compiled[key] = None

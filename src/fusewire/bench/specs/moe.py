@@ -1,12 +1,15 @@
 """A mixture of experts for the contract tests and the benchmarks."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.bench.spec import Input, Shape, Spec
+from fusewire.bench.specs.linear import ERROR_BOUNDS, emulated_linear
 from fusewire.ops.moe import moe_mlp
 from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.tensors import as_rows
@@ -47,6 +50,21 @@ def eager_moe_mlp(input: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tenso
     return torch.zeros_like(input) if y is None else y.view(input.shape)
 
 
+def emulated_moe_mlp(
+    input: Tensor, index: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor, *, precision: str
+) -> Tensor:
+    """Each expert is a layer, each choice is a row, and the router's weight comes before the last product."""
+    x, index, weight = as_rows(input), as_rows(index), as_rows(weight)
+    linear = functools.partial(emulated_linear, precision=precision)
+    y = torch.zeros_like(x, dtype=torch.float32)
+    for expert, (first, second) in enumerate(zip(w_gate_up, w_down, strict=True)):
+        tokens, choices = (index == expert).nonzero().T
+        gate, up = linear(x[tokens], first).chunk(2, -1)
+        result = linear((F.silu(gate.float()) * up * weight[tokens, choices, None]).to(up.dtype), second)
+        y = y.index_add(0, tokens, result.float())
+    return y.to(result.dtype).view(input.shape)
+
+
 def routed(function: Callable[..., Tensor], is_skewed: bool) -> Callable[..., Tensor]:
     def call(input: Tensor, weight: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
         index = input  # The operator refuses a bad input before it looks at the index.
@@ -58,8 +76,18 @@ def routed(function: Callable[..., Tensor], is_skewed: bool) -> Callable[..., Te
     return call
 
 
-_SHAPES = tuple((16384, *widths) for widths in _MODELS)
+SHAPES = tuple((16384, *widths) for widths in _MODELS)
 SPECS = [
-    Spec(name, routed(moe_mlp, is_skewed), routed(eager_moe_mlp, is_skewed), _inputs, _SHAPES, products=2)
+    Spec(name, routed(moe_mlp, is_skewed), routed(eager_moe_mlp, is_skewed), _inputs, SHAPES, products=2)
     for name, is_skewed in (("moe_mlp", False), ("moe_mlp.skewed", True))
+]
+SPECS += [
+    replace(
+        SPECS[0],
+        name=f"moe_mlp.{precision}",
+        fused=routed(functools.partial(moe_mlp, precision=precision), False),
+        emulation=routed(functools.partial(emulated_moe_mlp, precision=precision), False),
+        error_bound=bound * 3**0.5,
+    )
+    for precision, bound in ERROR_BOUNDS.items()
 ]

@@ -1,10 +1,14 @@
 """A mixture of experts on the CPU: C++ passes around a product for each expert. No tensor is empty."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from fusewire.kernels.cpu.matmul import fresh, is_widened, multiply
+from fusewire.kernels.cpu.products import product
 from fusewire.kernels.experts import Gate
+from fusewire.kernels.torch import experts as reference
 from fusewire.kernels.torch.experts import groups
 from fusewire.runtime import native
 from fusewire.runtime.tensors import dense, empty_like
@@ -37,6 +41,9 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     for expert, rows in groups(ends):
         _multiply_into(out[expert], a[rows].t(), b[rows])
     return out
+
+
+grouped_product8 = functools.partial(reference.grouped_product8, product=product)
 
 
 def gate_fwd(gate: Gate, packed: Tensor, bias: Tensor | None, experts: Tensor, scales: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Whole matrices into 8 bits and back, on the C++ kernels."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,13 +14,15 @@ from fusewire.runtime.tensors import is_transposed, padded
 def quantize_tensor(matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
     if not matrix.numel():
         return reference.quantize_tensor(matrix, format, amax)
-    transposed = is_transposed(matrix)
-    stored, (rows, width) = matrix.T if transposed else matrix.contiguous(), matrix.shape
-    if amax is None:
-        amax = matrix.new_empty(1, dtype=torch.float32)
-        native.kernels.find_limit(stored, amax, format is FP8)
-    values = matrix.new_empty((rows, padded(width)), dtype=format)
-    native.kernels.quantize_matrix(stored, amax, values, width, transposed)
+    transposed, width, is_known = is_transposed(matrix), matrix.shape[-1], amax is not None
+    stored = matrix.mT if transposed else matrix.contiguous()
+    values = matrix.new_empty((*matrix.shape[:-1], padded(width)), dtype=format)
+    amax = matrix.new_empty(math.prod(matrix.shape[:-2]), dtype=torch.float32) if amax is None else amax
+    each = zip(stored, amax[:, None], values, strict=True) if matrix.ndim == 3 else [(stored, amax, values)]
+    for source, limit, out in each:
+        if not is_known:
+            native.kernels.find_limit(source, limit, format is FP8)
+        native.kernels.quantize_matrix(source, limit, out, width, transposed)
     return QuantizedTensor(values, amax)
 
 

@@ -1,7 +1,15 @@
 """The reference back end: the formulas in plain PyTorch, which are the specification and the fallback."""
 
 from fusewire.kernels.torch.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
-from fusewire.kernels.torch.experts import combine_rows, gate_bwd, gate_fwd, grouped_outer, grouped_product
+from fusewire.kernels.torch.experts import (
+    combine_rows,
+    gate_bwd,
+    gate_fwd,
+    grouped_outer,
+    grouped_outer8,
+    grouped_product,
+    grouped_product8,
+)
 from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import (
     activate,

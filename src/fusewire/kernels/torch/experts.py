@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewire.kernels.experts import Gate
-from fusewire.kernels.torch.linear import apply, through
+from fusewire.kernels.operands import QuantizedTensor
+from fusewire.kernels.torch.linear import apply, outer_product, product, through
 from fusewire.runtime.tensors import widened
 
 
@@ -30,6 +32,25 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     for expert, rows in groups(ends):
         torch.mm(a[rows].t(), b[rows], out=out[expert])
     return out
+
+
+def _rows_of(matrix: QuantizedTensor, rows: slice) -> QuantizedTensor:
+    return QuantizedTensor(matrix.values[rows], matrix.amax[rows])
+
+
+def grouped_product8(
+    x: QuantizedTensor, matrices: QuantizedTensor, ends: Tensor, dtype: torch.dtype, product: Any = product
+) -> Tensor:
+    out = x.values.new_empty((len(x.values), matrices.values.shape[1]), dtype=dtype)
+    for expert, rows in groups(ends):
+        if rows.start < rows.stop:
+            matrix = QuantizedTensor(matrices.values[expert], matrices.amax[expert].view(-1))
+            out[rows] = product(_rows_of(x, rows), matrix, dtype)
+    return out
+
+
+def grouped_outer8(a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.stack([outer_product(_rows_of(a, rows), _rows_of(b, rows), dtype) for _, rows in groups(ends)])
 
 
 def _parts(gate: Gate, packed: Tensor) -> tuple[Tensor, Tensor]:

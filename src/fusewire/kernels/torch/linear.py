@@ -46,10 +46,10 @@ def _amax_of(magnitudes: Tensor, format: torch.dtype) -> Tensor:
 
 def _quantize(matrix: Tensor, amax: Tensor, format: torch.dtype) -> QuantizedTensor:
     # A number over a tensor would be a reciprocal and a product, and round twice.
-    scaled = matrix.float() * (torch.full_like(amax, FULL_SCALE[format]) / amax.clamp_min(LEAST_AMAX))[:, None]
+    scaled = matrix.float() * (torch.full_like(amax, FULL_SCALE[format]) / amax.clamp_min(LEAST_AMAX))[..., None]
     if format is torch.int8:
         scaled = scaled.nan_to_num(127.0).round()
-    width = matrix.shape[1]
+    width = matrix.shape[-1]
     return QuantizedTensor(F.pad(scaled, (0, padded(width) - width)).to(format).contiguous(), amax)
 
 
@@ -116,9 +116,9 @@ def kept_gate_backward(
 
 
 def quantize_tensor(matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
-    return _quantize(
-        matrix, _amax_of(matrix.abs().reshape(1, matrix.numel()), format) if amax is None else amax, format
-    )
+    if amax is None:
+        amax = _amax_of(matrix.abs().flatten(-2), format).reshape(-1)
+    return QuantizedTensor(_quantize(matrix, amax.view(*matrix.shape[:-2], 1), format).values, amax)
 
 
 def dequantize(matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """The Triton back end."""
 
 from fusewire.kernels.triton.gemm.adapters import dropped_dgrad, dropped_fprop, dropped_wgrad
-from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_product
+from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_outer8, grouped_product, grouped_product8
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product
 from fusewire.kernels.triton.multi_tensor.launch import adamw, clip, measure, update_scale, zero_if
 from fusewire.kernels.triton.quantize.formats import dequantize, quantize_tensor, scaled

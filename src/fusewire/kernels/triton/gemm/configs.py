@@ -1,12 +1,10 @@
 """What a GEMM computes, and the tiles that it is computed in."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from fusewire.kernels.operands import MOST_FAST_FP8_TERMS
 from fusewire.runtime.devices import INTERPRETER, Gpu
-
-# Tensor cores keep about 14 bits of a running fp8 sum. Longer sums are added up outside them.
-MOST_FAST_FP8_TERMS = 2**14
 
 
 @dataclass(frozen=True)
@@ -86,6 +84,20 @@ def _hopper_plan(problem: Problem, depth: int) -> Config:
     # Two programs share a processor, so that one multiplies while the other is in its epilogue.
     slices = (2 if problem.item == 1 and not problem.reads_c else 4) * (2 if problem.wide_out else 1)
     return persistent(128, 128, depth, 4, 3, residents=2, slices=slices)
+
+
+def grouped_plan(gpu: Gpu, problem: Problem) -> Config:
+    """For a product by expert, whose tiles are ragged and so load through pointers."""
+    return replace(plan(gpu, problem), residents=0)
+
+
+def grouped_outer_plan(gpu: Gpu, problem: Problem) -> Config:
+    """For the gradient of experts' weights. In fp8 each step's sum is added up outside the tensor cores."""
+    if gpu == INTERPRETER:
+        return Config(128, 128, 32, 4, 1, descriptors=problem.is_fp8)
+    if problem.is_fp8:
+        return Config(128, 128, 128, 8, 3, descriptors=gpu.has_descriptors)
+    return Config(128, 64, 32, 4, 3) if problem.item == 4 else Config(128, 128, 32, 4, 4, slices=2)
 
 
 def short_plans(gpu: Gpu, problem: Problem) -> tuple[tuple[int, Config], ...]:

@@ -1,4 +1,4 @@
-"""The GEMM main loop and its epilogues. `G` is a `Problem`, `P` a `Config`, and `E` an `_Epilogue`."""
+"""The GEMM main loop and its epilogues. `G` is a `Problem`, `P` a `Config`, and `E` the epilogue's `Pointers`."""
 
 from collections import namedtuple
 
@@ -9,13 +9,13 @@ from fusewire.kernels.triton.functions import value_and_slope
 from fusewire.kernels.triton.overlap import follow
 from fusewire.runtime.launch import kernel
 
-_Epilogue = namedtuple(
-    "_Epilogue", "a_amax_ptr b_amax_ptr bias_ptr c_ptr out_ptr aux_ptr partial_ptr c_desc out_desc aux_desc"
+Pointers = namedtuple(
+    "Pointers", "a_amax_ptr b_amax_ptr bias_ptr c_ptr out_ptr aux_ptr partial_ptr c_desc out_desc aux_desc"
 )
 
 
 @triton.jit
-def _corner(tile, rows, G: tl.constexpr, P: tl.constexpr):
+def corner(tile, rows, G: tl.constexpr, P: tl.constexpr):
     """A tile's first row and column. Tiles run down bands of rows, so that programs share operands in L2."""
     tile = tl.cast(tile, tl.int32)
     per_band: tl.constexpr = P.band * ((G.n + P.n - 1) // P.n)
@@ -32,7 +32,7 @@ def _addresses(pointer, first_row, first_column, rows, width, stride, ROWS: tl.c
 
 
 @triton.jit
-def _load(pointer, descriptor, first_row, first_column, rows, width, stride, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def load(pointer, descriptor, first_row, first_column, rows, width, stride, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     if descriptor is not None:
         return descriptor.load([first_row, first_column])
     else:
@@ -51,16 +51,16 @@ def _store(pointer, descriptor, value, first_row, first_column, rows, G: tl.cons
 
 
 @triton.jit
-def _multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G: tl.constexpr, P: tl.constexpr):
+def multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G: tl.constexpr, P: tl.constexpr):
     total_type: tl.constexpr = tl.int32 if a_ptr.dtype.element_ty == tl.int8 else tl.float32
     total = tl.zeros((P.m, P.n), total_type)
     for step in range((G.k + P.k - 1) // P.k):
         k = P.k * step
-        a = _load(a_ptr, a_desc, m, k, rows, G.k, G.a_stride, P.m, P.k)
+        a = load(a_ptr, a_desc, m, k, rows, G.k, G.a_stride, P.m, P.k)
         if G.b_k_major:
-            b = tl.trans(_load(b_ptr, b_desc, n, k, G.n, G.k, G.b_stride, P.n, P.k))
+            b = tl.trans(load(b_ptr, b_desc, n, k, G.n, G.k, G.b_stride, P.n, P.k))
         else:
-            b = _load(b_ptr, b_desc, k, n, G.k, G.n, G.b_stride, P.k, P.n)
+            b = load(b_ptr, b_desc, k, n, G.k, G.n, G.b_stride, P.k, P.n)
         if P.m == 1:
             total += tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), 0)[None, :]
         elif G.is_long_fp8:
@@ -91,7 +91,7 @@ def _prefetch(pointer, first_row, first_column, rows, G: tl.constexpr, P: tl.con
 
 
 @triton.jit
-def _finish(total, E, m, first_column, rows, G: tl.constexpr, P: tl.constexpr):
+def finish(total, E, m, first_column, rows, G: tl.constexpr, P: tl.constexpr):
     width: tl.constexpr = P.n // P.slices
     if P.prefetch:
         _prefetch(E.c_ptr, m, first_column, rows, G, P)
@@ -112,7 +112,7 @@ def _finish(total, E, m, first_column, rows, G: tl.constexpr, P: tl.constexpr):
         if E.bias_ptr is not None:
             value += tl.load(E.bias_ptr + column, column < G.n, other=0.0).to(tl.float32)[None, :]
         if E.c_ptr is not None:
-            c = _load(E.c_ptr, E.c_desc, m, n, rows, G.n, G.n, P.m, width).to(tl.float32)
+            c = load(E.c_ptr, E.c_desc, m, n, rows, G.n, G.n, P.m, width).to(tl.float32)
 
         if G.activation == "identity":
             if E.c_ptr is not None:
@@ -156,19 +156,19 @@ def gemm(
     - "dact": `out = value · c`, and `partial` takes each tile's column sums of `out`.
     """
     follow(OVERLAP)
-    E = _Epilogue(a_amax_ptr, b_amax_ptr, bias_ptr, c_ptr, out_ptr, aux_ptr, partial_ptr, c_desc, out_desc, aux_desc)
+    E = Pointers(a_amax_ptr, b_amax_ptr, bias_ptr, c_ptr, out_ptr, aux_ptr, partial_ptr, c_desc, out_desc, aux_desc)
     first, programs = tl.program_id(0), tl.num_programs(0)
     tiles = tl.cdiv(rows, P.m) * ((G.n + P.n - 1) // P.n)
     if P.residents == 0:
-        m, n = _corner(first, rows, G, P)
-        total = _multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G, P)
-        _finish(total, E, m, n, rows, G, P)
+        m, n = corner(first, rows, G, P)
+        total = multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G, P)
+        finish(total, E, m, n, rows, G, P)
     else:
         # A counter of its own frees the epilogue from the loads, which run ahead into the next tile.
         finished = first - programs
         for tile in tl.range(first, tiles, programs, flatten=True):
-            m, n = _corner(tile, rows, G, P)
-            total = _multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G, P)
+            m, n = corner(tile, rows, G, P)
+            total = multiply(a_ptr, b_ptr, a_desc, b_desc, m, n, rows, G, P)
             finished += programs
-            m, n = _corner(finished, rows, G, P)
-            _finish(total, E, m, n, rows, G, P)
+            m, n = corner(finished, rows, G, P)
+            finish(total, E, m, n, rows, G, P)

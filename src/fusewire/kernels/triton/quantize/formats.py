@@ -1,13 +1,14 @@
 """Changes of format and layout, on Triton."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from fusewire.kernels.operands import FULL_SCALE, QuantizedTensor
+from fusewire.kernels.operands import AMAX_BLOCK, FULL_SCALE, QuantizedTensor
 from fusewire.kernels.triton.overlap import follower
 from fusewire.kernels.triton.quantize.kernels import largest, multiply_pairs, recast
 from fusewire.runtime import devices
@@ -27,14 +28,14 @@ def _recast_plan(
     device: int, width: int, stride: int, out_width: int, mode: str, detail: float, transpose: bool
 ) -> tuple[Launch, int, int]:
     narrow = min(triton.next_power_of_2(out_width), 256)
-    rows, block = (128, 128 if mode == "balance" else 64) if transpose else (4096 // narrow, narrow)
+    rows, block = (128, AMAX_BLOCK if mode == "balance" else 64) if transpose else (4096 // narrow, narrow)
     launch = _launch(device, recast, 4, width, stride, out_width, mode, detail, transpose, rows, block)
     return launch, rows, -(-out_width // block)
 
 
 @functools.cache
-def _largest_plan(device: int, count: int) -> Launch:
-    return _launch(device, largest, 8, count, _LARGEST_BLOCK)
+def _largest_plan(device: int, count: int, programs: int) -> Launch:
+    return _launch(device, largest, 8, count, programs, _LARGEST_BLOCK)
 
 
 @functools.cache
@@ -51,18 +52,25 @@ def _recast(
     detail: float = 0,
     factor: Tensor | None = None,
     top: Tensor | None = None,
+    amax: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
-    device, (rows, stride), (out_rows, out_stride) = source.get_device(), source.shape, out.shape
+    device, (*stack, rows, stride), (out_rows, out_stride) = source.get_device(), source.shape, out.shape[-2:]
     if out_rows and out_stride:
         out_width = out_rows if transpose else out_stride
         launch, tile_rows, across = _recast_plan(device, width, stride, out_width, mode, detail, transpose)
-        launch(device, -(-rows // tile_rows) * across, (source, factor, top, out), rows, out_stride)
+        launch(
+            device,
+            -(-rows // tile_rows) * across * math.prod(stack),
+            (source, factor, top, *amax, out),
+            rows,
+            out_stride,
+        )
     return out
 
 
 def stored_layout(matrix: Tensor) -> tuple[Tensor, bool]:
     """A contiguous matrix, and whether it is `matrix` transposed. Only other layouts are copied."""
-    if not matrix.is_contiguous() and (flipped := matrix.t()).is_contiguous():
+    if not matrix.is_contiguous() and (flipped := matrix.mT).is_contiguous():
         return flipped, True
     return matrix.contiguous(), False
 
@@ -74,18 +82,18 @@ def transposed(matrix: Tensor) -> Tensor:
 
 
 def quantize_tensor(matrix: Tensor, format: torch.dtype, amax: Tensor | None = None) -> QuantizedTensor:
-    values = matrix.new_empty((matrix.shape[0], padded(matrix.shape[1])), dtype=format)
+    values = matrix.new_empty((*matrix.shape[:-1], padded(matrix.shape[-1])), dtype=format)
+    count = math.prod(matrix.shape[:-2])
     if not matrix.numel():
-        return QuantizedTensor(values, matrix.new_zeros(1, dtype=torch.float32))
-    source, transpose = stored_layout(matrix)
-    maxima = amax
+        return QuantizedTensor(values, matrix.new_zeros(count, dtype=torch.float32))
+    (source, transpose), maxima, programs = stored_layout(matrix), amax, 1
     if maxima is None:
-        maxima = matrix.new_empty(_LARGEST_PROGRAMS, dtype=torch.float32)
-        device = source.get_device()
-        _largest_plan(device, source.numel())(device, _LARGEST_PROGRAMS, (source, maxima))
-    amax = maxima.new_empty(1)
+        device, programs = source.get_device(), triton.next_power_of_2(-(-_LARGEST_PROGRAMS // count))
+        maxima = matrix.new_empty(count * programs, dtype=torch.float32)
+        _largest_plan(device, source.numel() // count, programs)(device, len(maxima), (source, maxima))
+    amax = maxima.new_empty(count)
     return QuantizedTensor(
-        _recast(source, source.shape[1], values, transpose, "quantize", maxima.shape[0], maxima, amax), amax
+        _recast(source, source.shape[-1], values, transpose, "quantize", programs, maxima, amax), amax
     )
 
 
@@ -108,7 +116,10 @@ def pair_amax(a: Tensor, b: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor
     return pairs, top, constant
 
 
-def balanced_transpose(values: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
+def balanced_transpose(matrix: QuantizedTensor, row_amax: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
     """One operand of `outer_product`."""
-    rows, width = values.shape
-    return _recast(values, width, values.new_empty((width, padded(rows))), True, "balance", int(upper), pairs, top)
+    values, (rows, width) = matrix.values, matrix.values.shape
+    amax = (row_amax, matrix.amax) if matrix.amax.ndim == 2 else (None, None)
+    return _recast(
+        values, width, values.new_empty((width, padded(rows))), True, "balance", int(upper), pairs, top, amax
+    )

@@ -1,0 +1,61 @@
+"""What a GEMM computes, and the tiles that it is computed in."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Problem(NamedTuple):
+    """All that the kernel is compiled for. No size is part of it. An item is the bytes of an element, or 0 for none."""
+
+    operand: torch.dtype
+    # The dtype of the 16-bit matrices that the epilogue reads and writes.
+    dtype: torch.dtype
+    # Two halves are the gate's and the up layer's products.
+    halves: int = 1
+    b_is_k_major: bool = True
+    is_grouped: bool = False
+    # Functions in `formulas.cuh`.
+    formula: str = "plain"
+    activation: str = "identity"
+    bias_item: int = 0
+    # Two addends, then the kept gate and up.
+    input_items: tuple[int, ...] = (0, 0, 0, 0)
+    output_items: tuple[int, ...] = (2, 0, 0)
+    has_amax_blocks: bool = False
+    # The steps from one expert's amax to the next one's, and from one column's to the next one's.
+    b_amax_strides: tuple[int, int] = (0, 0)
+    has_row_weights: bool = False
+    sums_columns: bool = False
+
+
+class Config(NamedTuple):
+    m: int
+    n: int
+    takes_turns: bool
+    # The operand that a cluster of two blocks shares: "a", "b" or none.
+    shares: str = "b"
+    # The bytes in a row of the epilogue's boxes, and how many boxes of results and pieces of inputs are under way.
+    box_width: int = 64
+    output_boxes: int = 4
+    input_slots: int = 1
+    band: int = 8
+    evicts: bool = False
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.shares else 1
+
+    def b_parts(self, problem: Problem) -> int:
+        """A tile of b is fetched in two parts if two matrices or two blocks provide it."""
+        return 2 if self.shares == "b" or (problem.halves == 2 and problem.b_is_k_major) else 1
+
+
+def plan(problem: Problem, n: int, k: int) -> Config:
+    if problem.has_amax_blocks:
+        return Config(128, 256, False, output_boxes=2)
+    if 1 in problem.output_items:
+        return Config(64, 256, True, "b", 128, 2) if problem.halves == 2 else Config(128, 128, True, "b", 128, 2, 2)
+    if problem.halves == 2 and not problem.b_is_k_major:
+        return Config(128, 128, True, input_slots=3)
+    return Config(128, 192, True, "a" if problem.is_grouped else "b", input_slots=3)

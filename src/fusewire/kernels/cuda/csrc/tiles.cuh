@@ -1,0 +1,78 @@
+// The kernel's arguments, and which tile comes when. `source.py` defines the constants of a `Problem` and a `Config`.
+#pragma once
+#include "ptx.cuh"
+
+// In this order `launch.py` packs them.
+struct Arguments {
+  TensorMap a, b[2], inputs[4], outputs[3];
+  const float *a_amax, *b_amax[2], *kept_amax[2];
+  float* output_amax[3];
+  const void* bias[2];
+  const float* row_weights;
+  float *row_sums, *column_sums;
+  const int* ends;
+  int rows, n, steps, groups, band;
+  float unit;
+};
+
+// A gated product has two halves, of which each tile holds the same columns.
+constexpr int WIDTH = TILE_N / HALVES;
+// The rows that one warp group multiplies, and as how many instructions of 64 rows.
+constexpr int OWN_ROWS = TAKES_TURNS ? TILE_M : TILE_M / 2, SLABS = OWN_ROWS / 64;
+// The two blocks of a cluster take neighbouring tiles, and each fetches half of the operand that they share.
+constexpr int PAIR_M = SHARES_B ? 2 : 1, PAIR_N = SHARES_A ? 2 : 1;
+
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
+
+// A loop whose counter is a constant. An array that is indexed by anything else leaves the registers.
+template <int COUNT, class Body>
+INLINE void repeat(const Body& body) {
+  if constexpr (COUNT > 0) repeat<COUNT - 1>(body), body(Constant<COUNT - 1>());
+}
+
+INLINE int cluster_rank() { return block_index() % CLUSTER; }
+INLINE int ceil_divide(int a, int b) { return (a + b - 1) / b; }
+
+// `end` is where the rows of the tile's group end. A product without experts is one group.
+struct Tile {
+  int group, row, end, column;
+};
+
+// A matrix of rows is mapped as [bytes, y, z], where y and z both step by one row and y ends with the box. A box that
+// starts at a later y is therefore cut short, so one map serves every row count and every expert.
+struct Rows {
+  int y, z;
+  INLINE Rows(int first, int end, int box) {
+    int inside = min(max(end - first, 0), box);
+    y = box - inside, z = first + inside;
+  }
+};
+
+// Tiles run down bands of rows, so that the blocks share operands in L2.
+class Schedule {
+  const Arguments& given;
+  int group = 0, start = 0, end, tiles_before = 0;
+
+ public:
+  INLINE Schedule(const Arguments& given) : given(given), end(IS_GROUPED ? given.ends[0] : given.rows) {}
+
+  // This block's tile of that turn, if there is one. The turns must not decrease.
+  INLINE bool find(int turn, Tile& tile) {
+    int index = block_index() / CLUSTER + turn * (block_count() / CLUSTER) - tiles_before;
+    int across = ceil_divide(given.n, WIDTH * PAIR_N), down;
+    while (down = ceil_divide(end - start, TILE_M * PAIR_M), index >= down * across) {
+      if (!IS_GROUPED || ++group == given.groups) return false;
+      index -= down * across, tiles_before += down * across;
+      start = end, end = given.ends[group];
+    }
+    int top = index / (given.band * across) * given.band, height = min(down - top, given.band);
+    index -= top * across;
+    int m = (top + index % height) * PAIR_M + cluster_rank() % PAIR_M;
+    int n = index / height * PAIR_N + cluster_rank() % PAIR_N;
+    tile = {group, start + m * TILE_M, end, n * WIDTH};
+    return true;
+  }
+};
