@@ -70,8 +70,8 @@ def grouped_outer_gemm(a_ptr, b_ptr, tops_ptr, out_ptr, ends_ptr, a_desc, b_desc
     else:
         first = start // P.k + expert
         for tile in range(first, first + tl.cdiv(end - start, P.k)):
-            a = load(a_ptr, a_desc, tile * G.k + m, 0, (tile + 1) * G.k, P.k, P.k, P.m, P.k)
-            b = load(b_ptr, b_desc, tile * G.n + n, 0, (tile + 1) * G.n, P.k, P.k, P.n, P.k)
+            a = load(a_ptr, a_desc, m + tile * G.k, 0, (tile + 1) * G.k, P.k, P.k, P.m, P.k)
+            b = load(b_ptr, b_desc, n + tile * G.n, 0, (tile + 1) * G.n, P.k, P.k, P.n, P.k)
             total += tl.dot(a, tl.trans(b))
         total *= tl.load(tops_ptr + expert) * G.unit
     own_ptr = out_ptr + expert.to(tl.int64) * G.k * G.n

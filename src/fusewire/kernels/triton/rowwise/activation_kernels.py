@@ -138,7 +138,7 @@ def row_pass(
     dbias = R.zeros(T.chunks, T.rows, T.block)
     tiles = tl.cdiv(rows, T.rows).to(tl.int32)
     for turn in tl.range(walker, tiles, walkers, num_stages=T.stages):
-        tile = R.locate(_from_the_end(turn, tiles), rows, 1, T)
+        tile = R.locate(_from_the_end(turn, tiles), rows, T)
         ahead = _from_the_end(turn + walkers, tiles)
         R.prefetch(a_ptr, ahead, rows, T)
         R.prefetch(b_ptr, ahead, rows, T)

@@ -56,15 +56,6 @@ def _segmented(gpu: Gpu, width: int) -> Tiling:
     return _tiling(gpu, width, 256, 8, 256, held=_SEGMENT)
 
 
-def _strided(gpu: Gpu, width: int, inner_multiple: int, elements: int, threads: int) -> Tiling:
-    """For a norm over an inner axis: neighbouring rows are adjacent in memory, so a tile is many rows tall."""
-    held = width if width <= 1024 else 512
-    block = _power_of_two(held) if held > 0.75 * _power_of_two(held) else _power_of_two(held / 3)
-    rows = min(max(elements // _power_of_two(held), 8), 256)
-    warps = min(threads, max(rows * block // 4, 128)) // gpu.warp_size
-    return Tiling(width, rows, block, -(-held // block), warps, inner_multiple=inner_multiple)
-
-
 def _prefetching(gpu: Gpu, tiling: Tiling, residents: int) -> Tiling:
     return replace(tiling, residents=residents, prefetch=gpu.capability >= 90)
 
@@ -78,10 +69,8 @@ def _pipelined(gpu: Gpu, tiling: Tiling, item: int, inputs: int, residents: int,
     return replace(tiling, residents=residents, stages=stages)
 
 
-def forward(gpu: Gpu, width: int, item: int, inner_multiple: int = 0) -> Tiling:
+def forward(gpu: Gpu, width: int, item: int) -> Tiling:
     """One tile per program, for a kernel that reads a row, reduces it and writes it."""
-    if inner_multiple:
-        return _strided(gpu, width, inner_multiple, 8192, 256)
     if _is_narrow(width, item):
         return _narrow(gpu, width, item, 128)
     if width > _WIDEST_FORWARD:
@@ -93,10 +82,8 @@ def forward(gpu: Gpu, width: int, item: int, inner_multiple: int = 0) -> Tiling:
     return replace(tiling, prefetch=True, lead=lead) if width >= 8192 and gpu.capability >= 90 else tiling
 
 
-def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs: int) -> Tiling:
+def column_backward(gpu: Gpu, width: int, item: int, inputs: int) -> Tiling:
     """For a backward that sums gradients per column. Each program's sums cost traffic, so programs are few."""
-    if inner_multiple:
-        return _pipelined(gpu, _strided(gpu, width, inner_multiple, 8192, 512), item, inputs, 1, 3)
     if _is_narrow(width, item):
         tiling = _narrow(gpu, width, item, 256)
         if 16 <= width <= 32:  # Prefetching such small tiles costs more than it saves.
@@ -120,10 +107,10 @@ def column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int, inputs
     )
 
 
-def short_column_backward(gpu: Gpu, width: int, item: int, inner_multiple: int) -> Tiling | None:
+def short_column_backward(gpu: Gpu, width: int, item: int) -> Tiling | None:
     """For no more rows than processors: a program per row, where `column_backward` would give one several."""
     vector = _VECTOR_BYTES // item
-    if inner_multiple or _is_narrow(width, item) or width > 256 * vector:
+    if _is_narrow(width, item) or width > 256 * vector:
         return None
     lanes = _power_of_two(width / vector)
     return replace(_tiling(gpu, width, lanes, vector, lanes), residents=1)

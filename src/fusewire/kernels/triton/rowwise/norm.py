@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm on Triton."""
+"""LayerNorm and RMSNorm on Triton. One over an inner axis has no residual."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from torch import Tensor
 from fusewire.kernels.outputs import for_norm, for_norm_gradients
 from fusewire.kernels.torch.dropout import threshold_and_scale
 from fusewire.kernels.triton.overlap import overlaps
-from fusewire.kernels.triton.rowwise import configs
+from fusewire.kernels.triton.rowwise import channels, configs
 from fusewire.kernels.triton.rowwise import norm_kernels as kernels
 from fusewire.kernels.triton.rowwise.launch import RowLaunch
 from fusewire.kernels.triton.rowwise.tiling import Tiling
@@ -21,28 +21,22 @@ _NO_DROPOUT = threshold_and_scale(0.0)
 _WIDEST_QUANTIZED = 8192
 
 
-def _inner_multiple(inner: int) -> int:
-    return 0 if inner == 1 else 1 if inner % 8 else 8
-
-
 @functools.cache
-def _forward_plan(device: int, width: int, inner_multiple: int, item: int, center: bool) -> RowLaunch:
-    tiling = configs.forward(devices.gpu(device), width, item, inner_multiple)
+def _forward_plan(device: int, width: int, item: int, center: bool) -> RowLaunch:
+    tiling = configs.forward(devices.gpu(device), width, item)
     return RowLaunch(kernels.forward, device, tiling, center, terms=1 + center)
 
 
 @functools.cache
-def _backward_plans(
-    device: int, width: int, inner_multiple: int, item: int, center: bool, inputs: int
-) -> tuple[RowLaunch, RowLaunch, int]:
+def _backward_plans(device: int, width: int, item: int, center: bool, inputs: int) -> tuple[RowLaunch, RowLaunch, int]:
     """The usual launch, a launch for few rows, and the row count up to which that one is used."""
     gpu = devices.gpu(device)
 
     def launch(tiling: Tiling) -> RowLaunch:
         return RowLaunch(kernels.backward, device, tiling, center, overlaps(gpu), terms=2 + 2 * center)
 
-    usual = short = launch(configs.column_backward(gpu, width, item, inner_multiple, inputs))
-    if (tiling := configs.short_column_backward(gpu, width, item, inner_multiple)) is not None:
+    usual = short = launch(configs.column_backward(gpu, width, item, inputs))
+    if (tiling := configs.short_column_backward(gpu, width, item)) is not None:
         usual.compile_with(short := launch(tiling))
     return usual, short, gpu.processors
 
@@ -64,11 +58,13 @@ def norm_fwd(
     outputs = for_norm(x, residual, weight, bias, seed, *options)
     width, inner, center, eps, weight_offset, dropout_p, _, _ = options
     count = x.numel()
-    if count:
-        launch = _forward_plan(x.get_device(), width, _inner_multiple(inner), x.element_size(), center)
+    if count and inner > 1:
+        channels.forward(x, weight, bias, (outputs[0], *outputs[2:]), width, inner, center, eps, weight_offset)
+    elif count:
+        launch = _forward_plan(x.get_device(), width, x.element_size(), center)
         tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs, *quantized)
         dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
-        launch(tensors, count // width, inner, eps, weight_offset, *dropout)
+        launch(tensors, count // width, eps, weight_offset, *dropout)
     else:
         for statistic in outputs[2:]:
             if statistic is not None:
@@ -93,17 +89,20 @@ def norm_bwd(
     if not x.numel():
         zero_all(dweight, dbias)
         return gradients
+    if inner > 1:
+        channels.backward(x, dy, weight, (gradients[0], dweight, dbias), width, inner, center, eps, weight_offset)
+        return gradients
 
     device, rows = x.get_device(), x.numel() // width
     item = max(x.element_size(), dy.element_size())
     inputs = 2 if dsum is None else 3
     if addend is not None and dy.element_size() == 4:  # Two 16-bit tensors count as one.
         inputs += 1
-    usual, short, most_short_rows = _backward_plans(device, width, _inner_multiple(inner), item, center, inputs)
+    usual, short, most_short_rows = _backward_plans(device, width, item, center, inputs)
     launch = short if rows <= most_short_rows else usual
     split = 0 if dweight is None else width
     columns = split if dbias is None else split + width
     tensors = (x.contiguous(), dense(addend), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)
     dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
-    launch.with_gradients(tensors, dweight, dbias, split, columns, rows, inner, eps, weight_offset, *dropout)
+    launch.with_gradients(tensors, dweight, dbias, split, columns, rows, eps, weight_offset, *dropout)
     return gradients

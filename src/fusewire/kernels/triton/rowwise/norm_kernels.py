@@ -76,7 +76,6 @@ def forward(
     amax_ptr,
     sums_ptr,
     rows: tl.int64,
-    inner: tl.int64,
     eps: tl.float32,
     offset: tl.float32,
     threshold: tl.int32,
@@ -87,7 +86,7 @@ def forward(
 ):
     """`y8` takes `y` quantised by row, for rows of one segment whose width needs no padding."""
     index, _, first_column = R.place(T)
-    tile = R.locate(index, rows, inner, T)
+    tile = R.locate(index, rows, T)
     R.prefetch(x_ptr, index + T.lead, rows, T)
     blocks = ()
     for chunk in tl.static_range(T.chunks):
@@ -164,7 +163,6 @@ def backward(
     partial_ptr,
     sums_ptr,
     rows: tl.int64,
-    inner: tl.int64,
     eps: tl.float32,
     offset: tl.float32,
     threshold: tl.int32,
@@ -181,7 +179,7 @@ def backward(
     dbias = R.zeros(T.chunks, T.rows, T.block)
 
     for index in tl.range(walker, tl.cdiv(rows, T.rows).to(tl.int32), walkers, num_stages=T.stages):
-        tile = R.locate(index, rows, inner, T)
+        tile = R.locate(index, rows, T)
         R.prefetch(x_ptr, index + walkers, rows, T)
         R.prefetch(addend_ptr, index + walkers, rows, T)
         R.prefetch(dy_ptr, index + walkers, rows, T)

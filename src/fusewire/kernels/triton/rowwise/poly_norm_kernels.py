@@ -47,7 +47,7 @@ def forward(
     COLLECT: tl.constexpr,
 ):
     index, _, first_column = R.place(T)
-    tile = R.locate(index, rows, 1, T)
+    tile = R.locate(index, rows, T)
     R.prefetch(x_ptr, index + T.lead, rows, T)
     w1, w2, w3, bias = _parameters(weight_ptr, bias_ptr)
     xs = ()
@@ -108,7 +108,7 @@ def backward(
     totals = R.zeros(4, T.rows, 1)
 
     for index in tl.range(walker, tl.cdiv(rows, T.rows).to(tl.int32), walkers, num_stages=T.stages):
-        tile = R.locate(index, rows, 1, T)
+        tile = R.locate(index, rows, T)
         R.prefetch(x_ptr, index + walkers, rows, T)
         R.prefetch(dy_ptr, index + walkers, rows, T)
         R.prefetch(gate_ptr, index + walkers, rows, T)

@@ -28,12 +28,12 @@ class _Config:
 
 
 @functools.cache
-def _plan(dim: int, width: int, unit: int, transpose: bool) -> tuple[Launch, int]:
+def _plan(dim: int, width: int, unit: int, transpose: bool) -> tuple[Launch, int, int]:
     block = min(triton.next_power_of_2(max(width // 2, 1)), _WIDEST_BLOCK)
     tile, warps = (_TILE, 2) if block >= 64 else (_TILE // 2, 4)
     positions = min(tile // (_HEADS * block), 16)
     plan = _Config(dim, width, unit, transpose, positions, _HEADS, block)
-    return Launch(kernels.rope, plan, num_warps=warps), positions
+    return Launch(kernels.rope, plan, num_warps=warps), positions, _HEADS
 
 
 def _rotate(
@@ -48,10 +48,10 @@ def _rotate(
     strides = (0, 0, 0, *q.stride())[-4:-1] + (0, 0, 0, *k.stride())[-4:-1]
     unit = 1 if dim % _VECTOR or any(stride % _VECTOR for stride in strides) else _VECTOR
     steps = [stride // unit for stride in strides]
-    launch, span = _plan(dim, width, unit, transpose)
+    launch, span, heads = _plan(dim, width, unit, transpose)
     launch(
         q.get_device(),
-        batch * -(-length // span) * (-(-q_heads // _HEADS) + -(-k_heads // _HEADS)),
+        batch * -(-length // span) * (-(-q_heads // heads) + -(-k_heads // heads)),
         (q, k, cos.contiguous(), sin.contiguous(), *outputs),
         length,
         positions * (batches > 1),

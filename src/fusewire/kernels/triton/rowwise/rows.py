@@ -1,7 +1,6 @@
 """Triton pieces of every row kernel: addressing, masked loads and stores, and sums along a row.
 
-`T` is a `Tiling`. A `tile` is the tuple (row numbers, offsets of their first elements, which rows exist,
-distance between a row's elements).
+`T` is a `Tiling`. A `tile` is the tuple (row numbers, offsets of their first elements, which rows exist).
 """
 
 import triton
@@ -24,18 +23,9 @@ def place(T: tl.constexpr):
 
 
 @triton.jit
-def locate(index, rows, inner, T: tl.constexpr):
-    row = tl.cast(index, tl.int64) * T.rows + tl.arange(0, T.rows)
-    if T.inner_multiple == 0:
-        start = row * T.width
-        live = row < rows
-        step = 1
-    else:
-        # Rounding changes nothing, but shows the compiler that neighbouring rows load as one vector.
-        step = inner // T.inner_multiple * T.inner_multiple
-        start = row // step * (step * T.width) + row % step
-        live = row < rows // T.inner_multiple * T.inner_multiple
-    return row[:, None], start[:, None], live[:, None], step
+def locate(index, rows, T: tl.constexpr):
+    row = (tl.cast(index, tl.int64) * T.rows + tl.arange(0, T.rows))[:, None]
+    return row, row * T.width, row < rows
 
 
 @triton.jit
@@ -59,24 +49,16 @@ def leading(mask, first_column):
 
 
 @triton.jit
-def _offsets(tile, column, T: tl.constexpr):
-    if T.inner_multiple == 0:
-        return tile[1] + column
-    else:
-        return tile[1] + column * tile[3]
-
-
-@triton.jit
 def load(pointer, tile, column, T: tl.constexpr, LAST_USE: tl.constexpr = False):
     """A block in float32, zero outside the tensor."""
     policy: tl.constexpr = "evict_first" if LAST_USE else ""
     mask = tile[2] & inside(column, T)
-    return tl.load(pointer + _offsets(tile, column, T), mask, other=0.0, eviction_policy=policy).to(tl.float32)
+    return tl.load(pointer + (tile[1] + column), mask, other=0.0, eviction_policy=policy).to(tl.float32)
 
 
 @triton.jit
 def store(pointer, value, tile, column, T: tl.constexpr):
-    tl.store(pointer + _offsets(tile, column, T), value.to(pointer.dtype.element_ty), tile[2] & inside(column, T))
+    tl.store(pointer + (tile[1] + column), value.to(pointer.dtype.element_ty), tile[2] & inside(column, T))
 
 
 @triton.jit
@@ -84,14 +66,11 @@ def load_parameter(pointer, first_column, CHUNK: tl.constexpr, T: tl.constexpr, 
     """One value per column. `AGAIN` stops the compiler from merging this with an earlier load."""
     policy: tl.constexpr = "evict_last" if AGAIN else ""
     column = tl.arange(0, T.block) + CHUNK * T.block + first_column
-    if T.inner_multiple == 0:
-        # Loaded once per row, and with a row's alignment (grids have one axis, so this adds 0), it gets
-        # the tile's layout. Any other layout would be converted through shared memory.
-        pointer += tl.program_id(1) * T.width
-        column = tl.broadcast_to(column[None, :], (T.rows, T.block))
-        return tl.load(pointer + column, inside(column, T), other=0.0, eviction_policy=policy).to(tl.float32)
-    else:
-        return tl.load(pointer + column, inside(column, T), other=0.0, eviction_policy=policy).to(tl.float32)[None, :]
+    # Loaded once per row, and with a row's alignment (grids have one axis, so this adds 0), it gets
+    # the tile's layout. Any other layout would be converted through shared memory.
+    pointer += tl.program_id(1) * T.width
+    column = tl.broadcast_to(column[None, :], (T.rows, T.block))
+    return tl.load(pointer + column, inside(column, T), other=0.0, eviction_policy=policy).to(tl.float32)
 
 
 @triton.jit
@@ -230,7 +209,7 @@ def sum_down_columns(block, T: tl.constexpr):
     """The sum of a tile's rows, as one row."""
     if T.rows == 1:
         return block
-    elif T.rows <= 16 and T.inner_multiple == 0:
+    elif T.rows <= 16:
         # Splitting moves the tile through shared memory once. `tl.sum` would shuffle every element.
         return _sum_last(tl.trans(block))[None, :]
     else:

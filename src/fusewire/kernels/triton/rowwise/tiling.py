@@ -26,8 +26,6 @@ class Tiling:
     lead: int = 0
     # Read rows and parameters from the cache after the sums, where the registers cannot keep them.
     reload: bool = False
-    # 0: a row's elements are adjacent. Otherwise they lie `inner` apart, and this number divides `inner`.
-    inner_multiple: int = 0
 
     @property
     def segments(self) -> int:

@@ -1,0 +1,91 @@
+"""A norm over an inner axis on Triton. No tensor is empty."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+from torch import Tensor
+
+from fusewire.kernels.triton.overlap import overlaps
+from fusewire.kernels.triton.rowwise import channel_kernels as kernels
+from fusewire.kernels.triton.rowwise.fold import fold_plan
+from fusewire.runtime import devices
+from fusewire.runtime.launch import Launch
+from fusewire.runtime.tensors import Tensors, dense
+
+_VECTOR = 8
+
+
+@dataclass(frozen=True)
+class Config:
+    width: int
+    center: bool
+    # This many neighbouring rows are always adjacent in memory.
+    vector: int
+    # A program takes `rows` rows, `block` columns at a time.
+    rows: int
+    block: int
+    unroll: int
+    warps: int
+    residents: int
+
+
+def _config(width: int, center: bool, vector: int, is_backward: bool) -> Config:
+    warps = min(triton.next_power_of_2(-(-width // 64)), 8)
+    return Config(width, center, vector, 64, 4 * warps, 4, warps, 32 // warps)
+
+
+@functools.cache
+def _forward_plan(width: int, center: bool, vector: int) -> tuple[Launch, Config]:
+    config = _config(width, center, vector, False)
+    return Launch(kernels.forward, config, num_warps=config.warps), config
+
+
+@functools.cache
+def _backward_plan(device: int, width: int, center: bool, vector: int, *needs: bool) -> tuple[Launch, Config]:
+    config = _config(width, center, vector, True)
+    constants = config, *map(int, needs), overlaps(devices.gpu(device))
+    return Launch(kernels.backward, *constants, num_warps=config.warps), config
+
+
+def _vector(inner: int) -> int:
+    return 1 if inner % _VECTOR else _VECTOR
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    outputs: Tensors,
+    width: int,
+    inner: int,
+    center: bool,
+    *scalars: float,
+) -> None:
+    """`outputs` are the result, the mean and the deviation, and `scalars` are eps and the weight's offset."""
+    (launch, config), rows = _forward_plan(width, center, _vector(inner)), x.numel() // width
+    tensors = x.contiguous(), dense(weight), dense(bias), *outputs
+    launch(x.get_device(), -(-rows // config.rows), tensors, rows, inner, *scalars)
+
+
+def backward(
+    x: Tensor,
+    dy: Tensor,
+    weight: Tensor | None,
+    gradients: Tensors,
+    width: int,
+    inner: int,
+    center: bool,
+    *scalars: float,
+) -> None:
+    """`gradients` are those of the input, the weight and the bias."""
+    device, rows, (dx, dweight, dbias) = x.get_device(), x.numel() // width, gradients
+    needs = dweight is not None, dbias is not None
+    launch, config = _backward_plan(device, width, center, _vector(inner), *needs)
+    programs = min(-(-rows // config.rows), devices.gpu(device).processors * config.residents)
+    partial = x.new_empty((programs, sum(needs) * width), dtype=torch.float32) if any(needs) else None
+    launch(device, programs, (x.contiguous(), dy.contiguous(), dense(weight), dx, partial), rows, inner, *scalars)
+    if partial is not None:
+        fold, folders = fold_plan(device, needs[0] * width, needs[1] * width)
+        fold(device, folders, (partial, dweight, dbias), programs)
