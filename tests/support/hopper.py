@@ -41,8 +41,9 @@ def _tensor_map(address, sizes, strides, width, height):
     """With the driver's rules."""
     assert all(value % 16 == 0 for value in (address, *strides))
     assert all(0 < size <= 2**32 for size in sizes)
+    assert all(0 < stride < 2**40 for stride in strides)
     assert 0 < height <= 256
-    return struct.pack("8q64x", address, *sizes, *strides, width, height)
+    return struct.pack("10Q48x", address, *sizes, *strides, width, height)
 
 
 def use_the_model(monkeypatch):

@@ -28,7 +28,11 @@ struct float2 {
 
 struct alignas(64) TensorMap {
   char* address;
-  long sizes[3], strides[2], width, height, unused[8];
+  unsigned long sizes[4], strides[3], width, height, unused[6];
+};
+
+struct Place {
+  int x, y, z, w;
 };
 
 struct Barrier {
@@ -89,11 +93,12 @@ inline void update(Barrier& barrier, int arrivals, int bytes) {
 inline int swizzled(int address, int width) { return address ^ (address >> 3 & (width - 16)); }
 inline int offset(const void* pointer) { return (const char*)pointer - self->block->memory; }
 
-inline void copy(Block& block, int box, const TensorMap& map, long x, long y, long z, bool loads) {
+inline void copy(Block& block, int box, const TensorMap& map, Place at, bool loads) {
   for (int row = 0; row < map.height; ++row) {
     for (int byte = 0; byte < map.width; ++byte) {
-      bool inside = x + byte < map.sizes[0] && y + row < map.sizes[1] && z < map.sizes[2];
-      char* far = map.address + x + byte + (y + row) * map.strides[0] + z * map.strides[1];
+      unsigned long x = at.x + byte, y = at.y + row, z = at.z, w = at.w;
+      bool inside = x < map.sizes[0] && y < map.sizes[1] && z < map.sizes[2] && w < map.sizes[3];
+      char* far = map.address + (x + y * map.strides[0] + z * map.strides[1] + w * map.strides[2]);
       char& near = block.memory[swizzled(box + row * map.width + byte, map.width)];
       if (loads) near = inside ? *far : 0;
       if (!loads && inside) *far = near;
@@ -101,10 +106,10 @@ inline void copy(Block& block, int box, const TensorMap& map, long x, long y, lo
   }
 }
 
-inline void load(Block& block, int box, const TensorMap& map, int x, int y, int z, int barrier) {
+inline void load(Block& block, int box, const TensorMap& map, Place at, int barrier) {
   memset(block.memory + box, 0x7F, map.width * map.height);
   loads.push_back([=, &block, &map] {
-    copy(block, box, map, x, y, z, true);
+    copy(block, box, map, at, true);
     update(*(Barrier*)(block.memory + barrier), 0, -map.width * map.height);
   });
 }
@@ -185,17 +190,16 @@ inline void wait(Barrier& barrier, int parity) {
 
 constexpr int KEEP = 0, EVICT_FIRST = 1;
 
-inline void load_box(void* box, const TensorMap& map, int x, int y, int z, Barrier& barrier, int) {
-  model::load(*model::self->block, model::offset(box), map, x, y, z, model::offset(&barrier));
+inline void load_box(void* box, const TensorMap& map, Place at, Barrier& barrier, int) {
+  model::load(*model::self->block, model::offset(box), map, at, model::offset(&barrier));
 }
 
-inline void load_box_for_both(void* box, const TensorMap& map, int x, int y, int z, Barrier& barrier) {
-  for (auto& block : model::blocks) model::load(block, model::offset(box), map, x, y, z, model::offset(&barrier));
+inline void load_box_for_both(void* box, const TensorMap& map, Place at, Barrier& barrier) {
+  for (auto& block : model::blocks) model::load(block, model::offset(box), map, at, model::offset(&barrier));
 }
 
-inline void store_box(const void* box, const TensorMap& map, int x, int y, int z, int) {
-  model::self->stores.push_back(
-      [=, &map] { model::copy(*model::self->block, model::offset(box), map, x, y, z, false); });
+inline void store_box(const void* box, const TensorMap& map, Place at, int) {
+  model::self->stores.push_back([=, &map] { model::copy(*model::self->block, model::offset(box), map, at, false); });
 }
 
 template <int PENDING>

@@ -68,12 +68,12 @@ def launch(function: Any, device: int, blocks: int, threads: int, shared_bytes: 
 
 
 @functools.lru_cache(4096)
-def tensor_map(address: int, sizes: tuple[int, int, int], strides: tuple[int, int], width: int, height: int) -> bytes:
-    """For the copy engine: a tensor of bytes, innermost size first, and its swizzled box. torch reuses addresses."""
+def tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], width: int, height: int) -> bytes:
+    """For the copy engine: four dimensions of bytes, innermost first, and its swizzled box. torch reuses addresses."""
     memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
     aligned = ctypes.addressof(memory) + -ctypes.addressof(memory) % TENSOR_MAP_BYTES
-    shape = struct.pack("3Q", *sizes), struct.pack("2Q", *strides)
-    box = struct.pack("3I", width, height, 1), struct.pack("3I", 1, 1, 1)
+    shape = struct.pack("4Q", *sizes), struct.pack("3Q", *strides)
+    box = struct.pack("4I", width, height, 1, 1), struct.pack("4I", 1, 1, 1, 1)
     options = 0, _SWIZZLES[width], _PROMOTE_256_BYTES, 0
-    _call("cuTensorMapEncodeTiled", ctypes.c_void_p(aligned), 0, 3, ctypes.c_void_p(address), *shape, *box, *options)
+    _call("cuTensorMapEncodeTiled", ctypes.c_void_p(aligned), 0, 4, ctypes.c_void_p(address), *shape, *box, *options)
     return ctypes.string_at(aligned, TENSOR_MAP_BYTES)

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from fusewire.kernels.cuda.launch import MOST_ROWS
+from fusewire.kernels.cuda.configs import MOST_ROWS
 from fusewire.runtime import devices, driver, nvrtc
 from fusewire.runtime.backends import INTERPRETING
 

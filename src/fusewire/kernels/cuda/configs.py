@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+MOST_ROWS = 2**30
+
 
 class Problem(NamedTuple):
     """All that the kernel is compiled for. No size is part of it. An item is the bytes of an element, or 0 for none."""

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels.cuda import configs, source
-from fusewire.kernels.cuda.configs import Config, Problem
+from fusewire.kernels.cuda.configs import MOST_ROWS, Config, Problem
 from fusewire.kernels.operands import FULL_SCALE, Matrix, QuantizedTensor
 from fusewire.runtime import devices, driver, nvrtc, warmup
 
-MOST_ROWS = 2**30
 # What follows the maps in `Arguments`, padded to that struct's alignment.
 _ARGUMENTS = struct.Struct("14P5if56x")
 _NO_MAP = bytes(driver.TENSOR_MAP_BYTES)
@@ -69,12 +68,13 @@ def _split(matrices: Sequence[Matrix | None], count: int) -> tuple[Any, ...]:
 
 
 def _rows_map(matrix: Tensor | None, width: int, height: int) -> bytes:
-    """`Rows` in `tiles.cuh` explains it. No address before the matrix is ever used."""
+    """`in_rows` in `tiles.cuh` explains it."""
     if matrix is None:
         return _NO_MAP
     item = matrix.element_size()
-    stride, sizes = matrix.stride(0) * item, (matrix.shape[1] * item, height, MOST_ROWS + 1024)
-    return driver.tensor_map(matrix.data_ptr() - height * stride, sizes, (stride, stride), width, height)
+    stride, sizes = matrix.stride(0) * item, (matrix.shape[1] * item, MOST_ROWS, MOST_ROWS + 1, MOST_ROWS + 1)
+    # A stride cannot be negative. This one, times `MOST_ROWS`, wraps around to a negative offset.
+    return driver.tensor_map(matrix.data_ptr(), sizes, (stride, stride, 2**64 // MOST_ROWS - stride), width, height)
 
 
 def _b_map(b: Tensor | None, height: int) -> bytes:
@@ -82,8 +82,8 @@ def _b_map(b: Tensor | None, height: int) -> bytes:
         return _NO_MAP
     b = b if b.stride(-1) == 1 else b.mT
     item, (*groups, rows, columns), strides = b.element_size(), b.shape, b.stride()
-    sizes = columns * item, rows, groups[0] if groups else 1
-    return driver.tensor_map(b.data_ptr(), sizes, (strides[-2] * item, strides[0] * item), 128, height)
+    sizes = columns * item, rows, groups[0] if groups else 1, 1
+    return driver.tensor_map(b.data_ptr(), sizes, (strides[-2] * item, strides[0] * item, 16), 128, height)
 
 
 def run_gemm(

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from fusewire.kernels import operands
-from fusewire.kernels.cuda.configs import Config, Problem
+from fusewire.kernels.cuda.configs import MOST_ROWS, Config, Problem
 
 KERNEL = "hopper_gemm"
 THREADS, SHARED_BYTES = 384, 227 * 1024
@@ -50,6 +50,7 @@ def source(problem: Problem, config: Config) -> str:
         "OUTPUT_BOXES": config.output_boxes,
         "INPUT_SLOTS": config.input_slots,
         "SHARED_BYTES": SHARED_BYTES,
+        "MOST_ROWS": MOST_ROWS,
         "HALVES": problem.halves,
         "IS_QUANTIZED": is_quantized,
         "IS_BFLOAT16": problem.dtype is torch.bfloat16,

@@ -74,6 +74,10 @@ class Epilogue {
     return (first ^ (row * BOX_WIDTH >> 3 & (BOX_WIDTH - 16)) ^ i / 2 * 8 * item % BOX_WIDTH) + i % 2 * 8 * BOX_WIDTH;
   }
 
+  INLINE Place box_place(int piece, int item, int byte) const {
+    return in_rows((tile.column + piece / SLABS * PIECE) * item + byte, tile.row + piece % SLABS * 64, tile.end);
+  }
+
   INLINE long long amax_place(int piece, int line) const {
     return (tile.column / PIECE + piece / SLABS) * (long long)given.rows + row(piece % SLABS, line);
   }
@@ -83,7 +87,6 @@ class Epilogue {
   }
 
   INLINE void load(int piece) {
-    Rows rows(tile.row + piece % SLABS * 64, tile.end, 64);
     Barrier& barrier = loaded[piece % INPUT_SLOTS];
     char* box = space.inputs + piece % INPUT_SLOTS * INPUT_BYTES;
     arrive_expecting(barrier, INPUT_BYTES);
@@ -91,8 +94,7 @@ class Epilogue {
       constexpr int ITEM = INPUTS[input.value];
       UNROLL
       for (int byte = 0; byte < PIECE * ITEM; byte += BOX_WIDTH, box += BOX_BYTES) {
-        int x = (tile.column + piece / SLABS * PIECE) * ITEM + byte;
-        load_box(box, given.inputs[input.value], x, rows.y, rows.z, barrier, POLICY);
+        load_box(box, given.inputs[input.value], box_place(piece, ITEM, byte), barrier, POLICY);
       }
     });
   }
@@ -153,9 +155,7 @@ class Epilogue {
       if (++boxes >= OUTPUT_BOXES && is_leader()) wait_for_stores<OUTPUT_BOXES - 2>();
       sync_warp_group(group);
       if (is_leader()) {
-        Rows rows(tile.row + piece % SLABS * 64, tile.end, 64);
-        int x = (tile.column + piece / SLABS * PIECE) * ITEM + part.value * BOX_WIDTH;
-        store_box(box, given.outputs[OUTPUT], x, rows.y, rows.z, POLICY);
+        store_box(box, given.outputs[OUTPUT], box_place(piece, ITEM, part.value * BOX_WIDTH), POLICY);
       }
     });
   }

@@ -34,8 +34,8 @@ struct Ring {
   }
 };
 
-INLINE void fetch(bool is_shared, char* box, const TensorMap& map, int x, int y, int z, Barrier& barrier) {
-  is_shared ? load_box_for_both(box, map, x, y, z, barrier) : load_box(box, map, x, y, z, barrier, KEEP);
+INLINE void fetch(bool is_shared, char* box, const TensorMap& map, Place at, Barrier& barrier) {
+  is_shared ? load_box_for_both(box, map, at, barrier) : load_box(box, map, at, barrier, KEEP);
 }
 
 INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage& stage, Barrier& barrier) {
@@ -44,12 +44,12 @@ INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage
   if (B_IS_K_MAJOR) {
     const TensorMap& map = given.b[HALVES == 2 ? part : 0];
     int row = tile.column + (HALVES == 2 ? 0 : part * ROWS);
-    fetch(SHARES_B, stage.b + part * ROWS * 128, map, step * 128, row, tile.group, barrier);
+    fetch(SHARES_B, stage.b + part * ROWS * 128, map, {step * 128, row, tile.group}, barrier);
   }
   UNROLL
   for (int column = 0; !B_IS_K_MAJOR && column < TILE_N; column += 64) {
     int x = (tile.column + column % WIDTH) * 2, y = step * 64 + part * DEPTH;
-    fetch(SHARES_B, stage.b + (column + part * DEPTH) * 128, given.b[column / WIDTH], x, y, tile.group, barrier);
+    fetch(SHARES_B, stage.b + (column + part * DEPTH) * 128, given.b[column / WIDTH], {x, y, tile.group}, barrier);
   }
 }
 
@@ -60,14 +60,13 @@ INLINE void produce(const Arguments& given, Shared& shared) {
   Ring ring;
   Tile tile;
   for (int turn = 0; schedule.find(turn, tile); ++turn) {
-    Rows rows(tile.row + first_row, tile.end, ROWS);
     ROLLED
     for (int step = 0; step < given.steps; ++step, ring.next()) {
       Stage& stage = shared.stages[ring.stage];
       Barrier& filled = shared.filled[ring.stage];
       wait(shared.emptied[ring.stage], ring.parity ^ 1);
       arrive_expecting(filled, sizeof(Stage));
-      fetch(SHARES_A, stage.a + first_row * 128, given.a, step * 128, rows.y, rows.z, filled);
+      fetch(SHARES_A, stage.a + first_row * 128, given.a, in_rows(step * 128, tile.row + first_row, tile.end), filled);
       UNROLL
       for (int part = 0; part < B_PARTS / PAIR_M; ++part) {
         fetch_b(given, tile, step, SHARES_B ? cluster_rank() : part, stage, filled);

@@ -10,10 +10,13 @@
 
 extern __shared__ __align__(1024) char dynamic_shared_memory[];
 
-// What the copy engine knows of a tensor: three dimensions, of which the first counts bytes, and the box that it
+// What the copy engine knows of a tensor: four dimensions, of which the first counts bytes, and the box that it
 // copies.
 struct alignas(64) TensorMap {
   char opaque[128];
+};
+struct Place {
+  int x, y, z, w;
 };
 // A barrier in shared memory, which counts arrivals and the bytes of copies, and then starts its next phase.
 using Barrier = unsigned long long;
@@ -90,29 +93,28 @@ INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 constexpr unsigned long long KEEP = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
 
 // Whatever lies outside the tensor is read as zeros.
-INLINE void load_box(void* box, const TensorMap& map, int x, int y, int z, Barrier& barrier,
-                     unsigned long long policy) {
+INLINE void load_box(void* box, const TensorMap& map, Place at, Barrier& barrier, unsigned long long policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&barrier)), "l"(policy)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 
-INLINE void load_box_for_both(void* box, const TensorMap& map, int x, int y, int z, Barrier& barrier) {
+INLINE void load_box_for_both(void* box, const TensorMap& map, Place at, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&barrier)), "h"((unsigned short)3)
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(box)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "h"((unsigned short)3)
       : "memory");
 }
 
 // Whatever lies outside the tensor is not written.
-INLINE void store_box(const void* box, const TensorMap& map, int x, int y, int z, unsigned long long policy) {
+INLINE void store_box(const void* box, const TensorMap& map, Place at, unsigned long long policy) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4}], [%0], %5;"
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5}], [%0], %6;"
       " cp.async.bulk.commit_group;" ::"r"(shared_address(box)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "l"(policy)
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy)
       : "memory");
 }
 

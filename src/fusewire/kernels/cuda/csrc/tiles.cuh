@@ -41,15 +41,10 @@ struct Tile {
   int group, row, end, column;
 };
 
-// A matrix of rows is mapped as [bytes, y, z], where y and z both step by one row and y ends with the box. A box that
-// starts at a later y is therefore cut short, so one map serves every row count and every expert.
-struct Rows {
-  int y, z;
-  INLINE Rows(int first, int end, int box) {
-    int inside = min(max(end - first, 0), box);
-    y = box - inside, z = first + inside;
-  }
-};
+// The copy engine cuts a box short only where a dimension ends. So a matrix of rows is mapped with three dimensions
+// for them: y and z step forward by a row, and w steps back. y then says how many rows are left, and z and w move the
+// box to its place. One map thus serves every row count and every expert.
+INLINE Place in_rows(int byte, int first, int end) { return {byte, MOST_ROWS - max(end - first, 0), end, MOST_ROWS}; }
 
 // Tiles run down bands of rows, so that the blocks share operands in L2.
 class Schedule {
