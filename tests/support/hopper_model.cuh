@@ -273,7 +273,7 @@ inline void multiply(Sum (&sums)[TILE_N / 2], unsigned long long a, unsigned lon
     };
     const int lane = thread_index() % 32, row = warp_index() % 4 * 16 + lane / 4;
     Sum rows[2][DEPTH];
-    for (int i = 0; i < 2 * DEPTH; ++i) rows[i % 2][i / 2] = element(a, true, row + i % 2 * 8, i / 2);
+    for (int i = 0; i < 2 * DEPTH; ++i) rows[i % 2][i / 2] = element(a, !IS_OUTER, row + i % 2 * 8, i / 2);
     for (int i = 0; i < TILE_N / 4; ++i) {
       Sum &upper = sums[i / 2 * 4 + i % 2], &lower = sums[i / 2 * 4 + i % 2 + 2];
       if (!adds) upper = lower = 0;

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.kernels import Backend
+from fusewire.quant import wide
 from fusewire.runtime.autocast import disabled
 from fusewire.runtime.devices import has_wide_products
 from fusewire.runtime.tensors import Tensors, as_rows, gradient_for, reshaped
@@ -155,7 +155,7 @@ def _chunks(
     losses, step = [x.new_empty(0, dtype=torch.float32)], _chunk_rows(len(x), padded, x.is_cuda, frozen)
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
-        logits = F.linear(x[rows], weight, bias)
+        logits = wide.product(backend, x[rows], weight, bias)
         gains = gain if gain is None or len(gain) == 1 else gain[rows]
         filled = [None if statistic is None else statistic.view(-1)[rows] for statistic in stats]
         losses.append(backend.softmax(logits, classes, target[rows], class_weight, gains, *filled, *options))

@@ -10,9 +10,9 @@ from torch import Tensor
 from fusewire.kernels import Backend
 from fusewire.kernels import torch as reference
 from fusewire.kernels.operands import FP8, Operand, QuantizedTensor
+from fusewire.quant import wide
 from fusewire.quant.four_bit import FourBitMatrix
 from fusewire.quant.recipe import Recipe
-from fusewire.runtime.devices import has_wide_products
 from fusewire.runtime.tensors import Tensors, in_dtype, is_transposed
 
 
@@ -109,9 +109,7 @@ class Weight(NamedTuple):
         (matrix, addend, amax, low_rank), bias = self.for_fprop(backend, x, dtype), self.bias
         if x.quantized is not None:
             return backend.product(x.quantized, matrix, dtype, bias, addend), amax, low_rank
-        if addend is None:
-            return F.linear(x.wide, matrix, in_dtype(bias, dtype)), None, None
-        return (addend if bias is None else addend.add_(bias)).addmm_(x.wide, matrix.t()), None, low_rank
+        return wide.product(backend, x.wide, matrix, bias, addend), None, low_rank
 
     def incoming(
         self, backend: Backend, recipe: Recipe, dy: Tensor, need_input: bool, needs: Needs
@@ -168,7 +166,7 @@ class Weight(NamedTuple):
         matrix, addend, _, _ = self.for_dgrad(backend, dy, dlow_rank, amax, dtype, addend, by_row)
         if dy.quantized is not None:
             return backend.product(dy.quantized, matrix, dtype, addend=addend)
-        return F.linear(dy.wide, matrix) if addend is None else addend.addmm_(dy.wide, matrix.t())
+        return wide.product(backend, dy.wide, matrix, addend=addend)
 
     def wgrad(
         self,
@@ -191,14 +189,14 @@ class Weight(NamedTuple):
                 dmatrix = _outer(backend, recipe, x, dy, matrix.shape[::-1], dtype, matrix.dtype).t()
         dlora_a = dlora_b = None
         if needs.lora_a:
-            (_, p, seed, _), wide, result = self.adapter, in_dtype(x.wide, low_rank[1].dtype), self.lora_a.dtype
+            (_, p, seed, _), rows, result = self.adapter, in_dtype(x.wide, low_rank[1].dtype), self.lora_a.dtype
             dlora_a = (
-                in_dtype(backend.dropped_wgrad(low_rank[1], wide, seed, p), result)
+                in_dtype(backend.dropped_wgrad(low_rank[1], rows, seed, p), result)
                 if p
-                else _sum_over_rows(low_rank[1], wide, result)
+                else wide.outer(backend, low_rank[1], rows, result)
             )
         if needs.lora_b:
-            dlora_b = _sum_over_rows(in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
+            dlora_b = wide.outer(backend, in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
         return dmatrix, dlora_a, dlora_b
 
 
@@ -225,13 +223,4 @@ def _outer(
         return product if product.shape == shape else product[: shape[0], : shape[1]].contiguous()
     left = backend.dequantize(a.quantized, shape[0], dtype) if a.wide is None else a.wide
     right = backend.dequantize(b.quantized, shape[1], dtype) if b.wide is None else b.wide
-    return _sum_over_rows(left, right, result)
-
-
-def _sum_over_rows(a: Tensor, b: Tensor, result: torch.dtype) -> Tensor:
-    """`a.T @ b`."""
-    if a.dtype is result:
-        return torch.mm(a.t(), b)
-    if result is torch.float32 and has_wide_products(a) and a.numel() and b.numel():
-        return torch.mm(a.t(), b, out_dtype=result)
-    return torch.mm(a.t(), b).to(result)
+    return wide.outer(backend, left, right, result)

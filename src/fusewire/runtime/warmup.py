@@ -33,12 +33,12 @@ def rehearse(device: torch.device, work: Callable[[], object]) -> None:
     """
     if INTERPRETING or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return
-    rehearsal.is_on = True
+    was_on, rehearsal.is_on = rehearsal.is_on, True
     try:
         with torch.no_grad(), torch.random.fork_rng([device]):
             work()
     finally:
-        rehearsal.is_on = False
+        rehearsal.is_on = was_on
 
 
 @functools.cache

@@ -17,6 +17,8 @@ class Problem(NamedTuple):
     halves: int = 1
     b_is_k_major: bool = True
     is_grouped: bool = False
+    # Whether it is `a.T @ b`, a sum over rows.
+    is_outer: bool = False
     # Functions in `formulas.cuh`.
     formula: str = "plain"
     activation: str = "identity"
@@ -43,6 +45,8 @@ class Config(NamedTuple):
     input_slots: int = 1
     band: int = 8
     evicts: bool = False
+    # Whether warp groups that take turns have a workspace each, so that their epilogues may run at the same time.
+    overlaps: bool = False
 
     @property
     def cluster(self) -> int:
@@ -54,10 +58,20 @@ class Config(NamedTuple):
 
 
 def plan(problem: Problem, n: int, k: int) -> Config:
+    inputs, is_long = sum(problem.input_items), k * problem.operand.itemsize > 8192
     if problem.has_amax_blocks:
         return Config(128, 256, False, output_boxes=2)
     if 1 in problem.output_items:
         return Config(64, 256, True, "b", 128, 2) if problem.halves == 2 else Config(128, 128, True, "b", 128, 2, 2)
-    if problem.halves == 2 and not problem.b_is_k_major:
-        return Config(128, 128, True, input_slots=3)
-    return Config(128, 192, True, "a" if problem.is_grouped else "b", input_slots=3)
+    if problem.is_outer and not problem.is_grouped:
+        return Config(128, 256, False, "b", 128, 2)
+    if problem.halves == 2:
+        shares = "a" if problem.is_grouped and n <= 1536 and n % 192 == 0 else "b"
+        return Config(128, 192 if problem.b_is_k_major else 128, True, shares, input_slots=3, band=16)
+    if problem.formula == "plain" and is_long and inputs <= 2:
+        return Config(
+            128, 256, False, "b", *((64, 2, 2) if inputs else (128 if problem.operand.itemsize == 2 else 64, 2))
+        )
+    if problem.formula == "plain" and not inputs:
+        return Config(128, 128 if n <= 1280 and problem.operand.itemsize == 1 else 192, True, "b", 128, 2)
+    return Config(128, 192, True, "b", 128, 3 if inputs <= 4 else 2, 2, evicts=True)

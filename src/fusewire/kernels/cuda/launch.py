@@ -97,17 +97,20 @@ def run_gemm(
     """`a @ half.T` for one or two halves of the same shape and layout. Returns any partial sums, to add down dim 0.
 
     Every row starts on 16 bytes. With `ends`, a half is a stack of matrices, and each has its rows of `a`.
+    An `a` that is stored transposed makes it an outer product, and `ends` then cut the sum into one for each group.
     """
     (x, *bs), (a_amax, *b_amax) = _split((a, *halves), 3)
     inputs, input_amax = _split((*epilogue.addends, *[None] * (2 - len(epilogue.addends)), *epilogue.kept), 4)
     outputs, output_amax = _split(epilogue.outputs, 3)
     (rows, k), n, biases, device = x.shape, bs[0].shape[-2], epilogue.biases, x.get_device()
+    is_outer, groups = x.stride(1) != 1, 1 if ends is None else len(ends)
     problem = Problem(
         x.dtype,
         dtype,
         len(halves),
         bs[0].stride(-1) == 1,
         ends is not None,
+        is_outer,
         epilogue.formula,
         epilogue.activation,
         biases[0].element_size() if biases else 0,
@@ -118,7 +121,7 @@ def run_gemm(
         epilogue.row_weights is not None,
         epilogue.sums_columns,
     )
-    kernel, config = _plan(problem, n, k, config)
+    kernel, config = _plan(problem, n, 0 if is_outer else k, config)
     across, row_sums, column_sums = -(-n // (config.n // problem.halves)), None, None
     if problem.sums_columns:
         own_rows = config.m if config.takes_turns else config.m // 2
@@ -127,14 +130,23 @@ def run_gemm(
         row_sums = x.new_empty((across, rows), dtype=torch.float32)
     if not warmup.rehearsal.is_on:
         b_height = (config.n if problem.b_is_k_major else 64) // config.b_parts(problem)
-        maps = [_rows_map(x, 128, config.m // (2 if config.shares == "a" else 1))]
-        maps += [_b_map(b, b_height) for b in bs]
+        if is_outer:
+            maps = [_rows_map(x.t(), 128, 64), _rows_map(bs[0].t(), 128, b_height), _NO_MAP]
+        else:
+            maps = [_rows_map(x, 128, config.m // (2 if config.shares == "a" else 1))]
+            maps += [_b_map(b, b_height) for b in bs]
         maps += [_rows_map(matrix, config.box_width, 64) for matrix in (*inputs, *outputs)]
         vectors = a_amax, *b_amax, *input_amax[2:], *output_amax, *(*biases, None, None)[:2], epilogue.row_weights
         addresses = [0 if vector is None else vector.data_ptr() for vector in (*vectors, row_sums, column_sums, ends)]
-        groups, steps = 1 if ends is None else len(ends), -(-k * x.element_size() // 128)
-        scalars = rows, n, steps, groups, config.band, FULL_SCALE.get(x.dtype, 1.0) ** -2
-        most_clusters = (rows // config.m + groups) * across
+        scalars = (
+            rows,
+            n,
+            k if is_outer else k * x.element_size(),
+            groups,
+            config.band,
+            FULL_SCALE.get(x.dtype, 1.0) ** -2,
+        )
+        most_clusters = ((groups if is_outer else 1) * rows // config.m + groups) * across
         blocks = min(most_clusters, devices.gpu(device).processors // config.cluster) * config.cluster
         kernel(device, blocks, b"".join((*maps, _ARGUMENTS.pack(*addresses, *scalars))))
     return row_sums if column_sums is None else column_sums

@@ -66,6 +66,13 @@ def product(
     return out
 
 
+def outer(a: Tensor, b: Tensor, out: Tensor, adds: bool = False, ends: Tensor | None = None) -> Tensor:
+    """Fill the contiguous `out` with `a.T @ b`, or add that to it. With `ends` it has a matrix for each expert."""
+    rows = out.view(-1, b.shape[1])
+    run_gemm(_aligned(a).t(), (_aligned(b).t(),), a.dtype, Epilogue((rows,), addends=(rows,) * adds), ends)
+    return out
+
+
 def activation(
     kind: str,
     x: Matrix,

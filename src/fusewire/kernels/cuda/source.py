@@ -12,8 +12,8 @@ KERNEL = "hopper_gemm"
 THREADS, SHARED_BYTES = 384, 227 * 1024
 # By the operands' dtype: the end of the instruction's name, and the end of its arguments.
 _INSTRUCTIONS = {
-    torch.bfloat16: ("k16.f32.bf16.bf16", ", 1, 1, 0, {transposes_b}"),
-    torch.float16: ("k16.f32.f16.f16", ", 1, 1, 0, {transposes_b}"),
+    torch.bfloat16: ("k16.f32.bf16.bf16", ", 1, 1, {transposes_a}, {transposes_b}"),
+    torch.float16: ("k16.f32.f16.f16", ", 1, 1, {transposes_a}, {transposes_b}"),
     operands.FP8: ("k32.f32.e4m3.e4m3", ", 1, 1"),
     torch.int8: ("k32.s32.s8.s8", ""),
 }
@@ -27,7 +27,10 @@ def headers() -> dict[str, str]:
 def _instruction(problem: Problem, n: int) -> dict[str, str]:
     """Inline assembly has no way to name an array, so each sum is listed."""
     count, (name, options) = n // 2, _INSTRUCTIONS[problem.operand]
-    sums, options = ", ".join(f"%{i}" for i in range(count)), options.format(transposes_b=int(not problem.b_is_k_major))
+    sums, options = (
+        ", ".join(f"%{i}" for i in range(count)),
+        options.format(transposes_a=int(problem.is_outer), transposes_b=int(not problem.b_is_k_major)),
+    )
     multiply = f"wgmma.mma_async.sync.aligned.m64n{n}{name} {{{sums}}}, %{count}, %{count + 1}, adds{options};"
     constraint = "+r" if problem.operand is torch.int8 else "+f"
     return {
@@ -42,6 +45,8 @@ def source(problem: Problem, config: Config) -> str:
         "TILE_M": config.m,
         "TILE_N": config.n,
         "TAKES_TURNS": config.takes_turns,
+        "SHARES_WORKSPACE": config.takes_turns and not config.overlaps,
+        "IS_OUTER": problem.is_outer,
         "SHARES_A": config.shares == "a",
         "SHARES_B": config.shares == "b",
         "CLUSTER": config.cluster,

@@ -17,7 +17,7 @@ constexpr int BOX_BYTES = 64 * BOX_WIDTH, INPUT_BYTES = 64 * PIECE * ITEMS_BEFOR
 constexpr bool HAS_COLUMNS = IS_QUANTIZED || BIAS_ITEM;
 static_assert(WIDTH % PIECE == 0 && OUTPUT_BOXES >= 2);
 
-// Warp groups that take turns share one of these.
+// Warp groups that take turns may share one of these. Their epilogues then never run at the same time.
 struct alignas(1024) Workspace {
   char outputs[OUTPUT_BOXES][BOX_BYTES];
   char inputs[INPUT_BYTES ? INPUT_SLOTS * INPUT_BYTES : 16];
@@ -228,11 +228,14 @@ class Epilogue {
     if (is_leader()) wait_for_stores<0>();
   }
 
-  INLINE void finish(const Sum (&sums)[SLABS][TILE_N / 2]) {
+  INLINE void start_loading() {
     if (INPUT_BYTES && is_leader()) {
       UNROLL
       for (int piece = 0; piece < (INPUT_SLOTS < PIECES ? INPUT_SLOTS : PIECES); ++piece) load(piece);
     }
+  }
+
+  INLINE void finish(const Sum (&sums)[SLABS][TILE_N / 2]) {
     UNROLL
     for (int i = 0; i < 2; ++i) {
       if (thread + 128 * i >= TILE_N) break;

@@ -9,7 +9,7 @@ struct Stage {
   char a[TILE_M * 128], b[TILE_N * 128];
 };
 
-constexpr int WORKSPACES = TAKES_TURNS ? 1 : 2;
+constexpr int WORKSPACES = SHARES_WORKSPACE ? 1 : 2;
 constexpr int STAGES = (SHARED_BYTES - 1024 - WORKSPACES * sizeof(Workspace)) / sizeof(Stage);
 static_assert(STAGES >= 3, "the epilogue leaves too little shared memory");
 
@@ -38,6 +38,19 @@ INLINE void fetch(bool is_shared, char* box, const TensorMap& map, Place at, Bar
   is_shared ? load_box_for_both(box, map, at, barrier) : load_box(box, map, at, barrier, KEEP);
 }
 
+INLINE void fetch_a(const Arguments& given, Tile tile, int step, Stage& stage, Barrier& barrier) {
+  constexpr int ROWS = TILE_M / PAIR_N;
+  const int first = cluster_rank() % PAIR_N * ROWS;
+  if (!IS_OUTER)
+    fetch(SHARES_A, stage.a + first * 128, given.a, in_rows(step * 128, tile.row + first, tile.end), barrier);
+  UNROLL
+  for (int row = 0; IS_OUTER && row < ROWS; row += 64) {
+    int x = (tile.row - tile.group * given.rows + first + row) * 2;
+    Place at = in_rows(x, tile.first_term + step * 64, tile.end_of_terms);
+    fetch(SHARES_A, stage.a + (first + row) * 128, given.a, at, barrier);
+  }
+}
+
 INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage& stage, Barrier& barrier) {
   constexpr int ROWS = TILE_N / B_PARTS, DEPTH = 64 / B_PARTS;
   static_assert(B_IS_K_MAJOR || WIDTH % 64 == 0);
@@ -49,24 +62,23 @@ INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage
   UNROLL
   for (int column = 0; !B_IS_K_MAJOR && column < TILE_N; column += 64) {
     int x = (tile.column + column % WIDTH) * 2, y = step * 64 + part * DEPTH;
-    fetch(SHARES_B, stage.b + (column + part * DEPTH) * 128, given.b[column / WIDTH], {x, y, tile.group}, barrier);
+    Place at = IS_OUTER ? in_rows(x, tile.first_term + y, tile.end_of_terms) : Place{x, y, tile.group};
+    fetch(SHARES_B, stage.b + (column + part * DEPTH) * 128, given.b[column / WIDTH], at, barrier);
   }
 }
 
 INLINE void produce(const Arguments& given, Shared& shared) {
-  constexpr int ROWS = TILE_M / PAIR_N;
-  const int first_row = cluster_rank() % PAIR_N * ROWS;
   Schedule schedule(given);
   Ring ring;
   Tile tile;
   for (int turn = 0; schedule.find(turn, tile); ++turn) {
     ROLLED
-    for (int step = 0; step < given.steps; ++step, ring.next()) {
+    for (int step = 0; step < tile.steps; ++step, ring.next()) {
       Stage& stage = shared.stages[ring.stage];
       Barrier& filled = shared.filled[ring.stage];
       wait(shared.emptied[ring.stage], ring.parity ^ 1);
       arrive_expecting(filled, sizeof(Stage));
-      fetch(SHARES_A, stage.a + first_row * 128, given.a, in_rows(step * 128, tile.row + first_row, tile.end), filled);
+      fetch_a(given, tile, step, stage, filled);
       UNROLL
       for (int part = 0; part < B_PARTS / PAIR_M; ++part) {
         fetch_b(given, tile, step, SHARES_B ? cluster_rank() : part, stage, filled);
@@ -87,6 +99,7 @@ class Consumer {
   const int group, lane = thread_index() % 32;
   Epilogue epilogue;
   Ring ring;
+  int turn_parity = group ^ 1;
   Sum sums[SLABS][TILE_N / 2];
 
   INLINE void pin_sums() {
@@ -104,6 +117,11 @@ class Consumer {
     if (lane == 0) arrive(turns[group ^ 1]);
   }
 
+  INLINE void wait_for_turn() {
+    wait(shared.may_multiply[group], turn_parity);
+    turn_parity ^= 1;
+  }
+
   INLINE void multiply_stage(bool adds) {
     Stage& stage = shared.stages[ring.stage];
     auto a = describe(stage.a + (TAKES_TURNS ? 0 : group * OWN_ROWS * 128)), b = describe(stage.b);
@@ -114,7 +132,8 @@ class Consumer {
     for (int depth = 0; depth < 4; ++depth) {
       UNROLL
       for (int slab = 0; slab < SLABS; ++slab) {
-        int a_offset = slab * 64 * 128 + depth * 32, b_offset = depth * (B_IS_K_MAJOR ? 32 : 16 * 128);
+        int a_offset = slab * 64 * 128 + depth * (IS_OUTER ? 16 * 128 : 32),
+            b_offset = depth * (B_IS_K_MAJOR ? 32 : 16 * 128);
         multiply(sums[slab], a + a_offset / 16, b + b_offset / 16, adds || depth);
       }
     }
@@ -122,10 +141,11 @@ class Consumer {
   }
 
   // One stage is always in flight.
-  INLINE void multiply_tile() {
+  INLINE void multiply_tile(int steps) {
+    if (TAKES_TURNS) wait_for_turn();
     multiply_stage(false);
     ROLLED
-    for (int step = 1; step < given.steps; ++step) {
+    for (int step = 1; step < steps; ++step) {
       int previous = ring.stage;
       ring.next();
       multiply_stage(true);
@@ -145,7 +165,7 @@ class Consumer {
 
   // Each stage of `a` has its own amax, a power of two, so the sums change their unit without rounding. Meanwhile
   // the other warp group multiplies.
-  INLINE void multiply_blocks() {
+  INLINE void multiply_blocks(int steps) {
     static_assert(!HAS_AMAX_BLOCKS || (SLABS == 1 && !TAKES_TURNS));
     const float* amax = given.a_amax;
     float (&unit)[2] = epilogue.row_amax[0];
@@ -153,9 +173,9 @@ class Consumer {
     UNROLL
     for (int line = 0; line < 2; ++line) next[line] = epilogue.for_row(amax, 0, line), unit[line] = 0;
     ROLLED
-    for (int step = 0; step < given.steps; ++step) {
+    for (int step = 0; step < steps; ++step) {
       float ratios[2];
-      amax += step + 1 < given.steps ? given.rows : 0;
+      amax += step + 1 < steps ? given.rows : 0;
       UNROLL
       for (int line = 0; line < 2; ++line) {
         // A block this far below an earlier one counts for nothing, and its true unit would overflow the sums.
@@ -166,7 +186,10 @@ class Consumer {
       }
       UNROLL
       for (int i = 0; i < TILE_N / 2; ++i) sums[0][i] *= ratios[i / 2 % 2];
+      pin_sums();
+      wait_for_turn();
       multiply_stage(step > 0);
+      hand_over(shared.may_multiply);
       end_stage();
     }
   }
@@ -181,22 +204,24 @@ class Consumer {
   INLINE void run() {
     Schedule schedule(given);
     Tile tile;
-    if (TAKES_TURNS) ring.skip(group * given.steps);
-    for (int count = 0; schedule.find(TAKES_TURNS ? 2 * count + group : count, tile); ++count) {
-      const int parity = (count ^ group ^ 1) & 1;
+    for (int turn = 0; schedule.find(turn, tile); ++turn) {
+      if (TAKES_TURNS && turn % 2 != group) {
+        ring.skip(tile.steps);
+        continue;
+      }
       tile.row += TAKES_TURNS ? 0 : group * OWN_ROWS;
       epilogue.prepare(tile);
-      if (TAKES_TURNS) wait(shared.may_multiply[group], parity);
-      if (HAS_AMAX_BLOCKS)
-        multiply_blocks();
-      else
-        multiply_tile();
-      TAKES_TURNS ? wait(shared.may_finish[group], parity) : epilogue.drain();
-      epilogue.finish(sums);
-      if (TAKES_TURNS) {
+      if (!SHARES_WORKSPACE) epilogue.start_loading();
+      HAS_AMAX_BLOCKS ? multiply_blocks(tile.steps) : multiply_tile(tile.steps);
+      if (SHARES_WORKSPACE) {
+        wait(shared.may_finish[group], (turn / 2 ^ group ^ 1) & 1);
+        epilogue.start_loading();
+        epilogue.finish(sums);
         epilogue.drain();
         hand_over(shared.may_finish);
-        ring.skip(given.steps);
+      } else {
+        epilogue.drain();
+        epilogue.finish(sums);
       }
     }
     epilogue.drain();
@@ -217,7 +242,7 @@ KERNEL void hopper_gemm(const GRID_CONSTANT Arguments given) {
   if (warp == 1 && is_elected()) {
     for (int stage = 0; stage < STAGES; ++stage) {
       initialize(shared.filled[stage], 1);
-      initialize(shared.emptied[stage], 4 * WORKSPACES * CLUSTER);
+      initialize(shared.emptied[stage], (TAKES_TURNS ? 4 : 8) * CLUSTER);
     }
     for (int group = 0; group < 2; ++group) {
       initialize(shared.may_multiply[group], 4);

@@ -11,7 +11,8 @@ struct Arguments {
   const float* row_weights;
   float *row_sums, *column_sums;
   const int* ends;
-  int rows, n, steps, groups, band;
+  // An outer product has `rows` rows for each group. `depth` counts bytes, and in an outer product rows of a and b.
+  int rows, n, depth, groups, band;
   float unit;
 };
 
@@ -36,9 +37,11 @@ INLINE void repeat(const Body& body) {
 INLINE int cluster_rank() { return block_index() % CLUSTER; }
 INLINE int ceil_divide(int a, int b) { return (a + b - 1) / b; }
 
-// `end` is where the rows of the tile's group end. A product without experts is one group.
+// `end` is where the result's rows of the tile's group end. A product without experts is one group.
 struct Tile {
-  int group, row, end, column;
+  int group, row, end, column, steps;
+  // The rows that an outer product sums over.
+  int first_term, end_of_terms;
 };
 
 // The copy engine cuts a box short only where a dimension ends. So a matrix of rows is mapped with three dimensions
@@ -51,23 +54,31 @@ class Schedule {
   const Arguments& given;
   int group = 0, start = 0, end, tiles_before = 0;
 
+  INLINE int end_of(int group) const { return IS_GROUPED && !IS_OUTER ? given.ends[group] : (group + 1) * given.rows; }
+
  public:
-  INLINE Schedule(const Arguments& given) : given(given), end(IS_GROUPED ? given.ends[0] : given.rows) {}
+  INLINE Schedule(const Arguments& given) : given(given), end(end_of(0)) {}
 
   // This block's tile of that turn, if there is one. The turns must not decrease.
   INLINE bool find(int turn, Tile& tile) {
     int index = block_index() / CLUSTER + turn * (block_count() / CLUSTER) - tiles_before;
     int across = ceil_divide(given.n, WIDTH * PAIR_N), down;
     while (down = ceil_divide(end - start, TILE_M * PAIR_M), index >= down * across) {
-      if (!IS_GROUPED || ++group == given.groups) return false;
+      if (!IS_GROUPED || group + 1 == given.groups) return false;
       index -= down * across, tiles_before += down * across;
-      start = end, end = given.ends[group];
+      start = end, end = end_of(++group);
     }
     int top = index / (given.band * across) * given.band, height = min(down - top, given.band);
     index -= top * across;
     int m = (top + index % height) * PAIR_M + cluster_rank() % PAIR_M;
     int n = index / height * PAIR_N + cluster_rank() % PAIR_N;
-    tile = {group, start + m * TILE_M, end, n * WIDTH};
+    tile = {group, start + m * TILE_M, end, n * WIDTH, ceil_divide(given.depth, 128)};
+    if (IS_OUTER) {
+      tile.first_term = IS_GROUPED && group ? given.ends[group - 1] : 0;
+      tile.end_of_terms = IS_GROUPED ? given.ends[group] : given.depth;
+      // A sum of no terms takes one step of zeros.
+      tile.steps = max(ceil_divide(tile.end_of_terms - tile.first_term, 64), 1);
+    }
     return true;
   }
 };

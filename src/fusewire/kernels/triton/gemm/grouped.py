@@ -110,6 +110,8 @@ def _outer_plan(device: int, left: int, right: int, item: int, precision: str | 
 
 def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     device, groups = a.get_device(), len(ends)
+    if cuda.serves(a, a.dtype, b.shape[1]) and groups * a.shape[1] <= cuda.MOST_ROWS:
+        return cuda.outer(a, b, a.new_empty((groups, a.shape[1], b.shape[1])), ends=ends)
     if has_grouped_kernel(a, b, groups):
         out = torch._grouped_mm(a.t(), b, ends)
         # torch does not promise to write the sum over no rows.

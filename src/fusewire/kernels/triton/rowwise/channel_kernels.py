@@ -27,9 +27,10 @@ def _columns(first, P: tl.constexpr):
 
 
 @triton.jit
-def _load(pointer, tile, first, P: tl.constexpr, POLICY: tl.constexpr = ""):
+def _load(pointer, tile, first, P: tl.constexpr, LAST_USE: tl.constexpr = False):
+    policy: tl.constexpr = "evict_first" if LAST_USE else ""
     column, inside = _columns(first, P)
-    return tl.load(pointer + tile[1] + column * tile[3], tile[2] & inside, 0.0, eviction_policy=POLICY).to(tl.float32)
+    return tl.load(pointer + tile[1] + column * tile[3], tile[2] & inside, 0.0, eviction_policy=policy).to(tl.float32)
 
 
 @triton.jit
@@ -96,7 +97,7 @@ def forward(
         tl.store(std_ptr + tile[0][None, :], tl.sqrt_rn(variance + eps), tile[2])
     rstd = tl.rsqrt(variance + eps)
     for first in tl.range(0, P.width, P.block, loop_unroll_factor=P.unroll):
-        y = (_load(x_ptr, tile, first, P, "evict_first") - pivot - shift) * rstd
+        y = (_load(x_ptr, tile, first, P, True) - pivot - shift) * rstd
         if weight_ptr is not None:
             y *= _parameter(weight_ptr, first, P) + offset
         if bias_ptr is not None:
@@ -144,8 +145,8 @@ def backward(
         slope = (_mean(products, P) - shift * mean_grad) * rstd * rstd
         is_later = tl.full((P.block, 1), index, tl.int32) >= tl.num_programs(0)
         for first in tl.range(0, P.width, P.block, loop_unroll_factor=P.unroll):
-            normalised = (_load(x_ptr, tile, first, P, "evict_first") - pivot - shift) * rstd
-            dy = _load(dy_ptr, tile, first, P, "evict_first")
+            normalised = (_load(x_ptr, tile, first, P, True) - pivot - shift) * rstd
+            dy = _load(dy_ptr, tile, first, P, True)
             g = dy if weight_ptr is None else dy * (_parameter(weight_ptr, first, P) + offset)
             if dx_ptr is not None:
                 dx = g * rstd - (normalised * slope + mean_grad * rstd)

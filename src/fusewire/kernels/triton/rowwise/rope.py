@@ -12,7 +12,7 @@ from fusewire.kernels.triton.rowwise import rope_kernels as kernels
 from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 
-_HEADS, _TILE, _WIDEST_BLOCK = (8, 2**15, 4096) if INTERPRETING else (8, 1024, 64)
+_HEADS, _TILE, _WIDEST_BLOCK = (8, 2**15, 4096) if INTERPRETING else (8, 512, 64)
 _VECTOR = 8
 
 
@@ -30,7 +30,7 @@ class _Config:
 @functools.cache
 def _plan(dim: int, width: int, unit: int, transpose: bool) -> tuple[Launch, int, int]:
     block = min(triton.next_power_of_2(max(width // 2, 1)), _WIDEST_BLOCK)
-    tile, warps = (_TILE, 2) if block >= 64 else (_TILE // 2, 4)
+    tile, warps = _TILE, 4
     positions = min(tile // (_HEADS * block), 16)
     plan = _Config(dim, width, unit, transpose, positions, _HEADS, block)
     return Launch(kernels.rope, plan, num_warps=warps), positions, _HEADS

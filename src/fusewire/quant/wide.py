@@ -1,0 +1,59 @@
+"""A linear layer's products without quantising: torch's, or on Hopper our own where that is faster."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewire.kernels import Backend, cuda
+from fusewire.runtime import warmup
+from fusewire.runtime.devices import has_wide_products
+from fusewire.runtime.tensors import in_dtype
+
+_rehearsed: set[Hashable] = set()
+
+
+def _on_hopper(x: Tensor, pays: bool, kind: Hashable, work: Callable[[], Tensor]) -> Tensor | None:
+    """Whether it pays depends on the row count. The kernel compiles either way, so that no later count has to wait."""
+    if pays:
+        return work()
+    if (kind := (kind, x.dtype, x.shape[1])) not in _rehearsed:
+        _rehearsed.add(kind)
+        warmup.rehearse(x.device, work)
+    return None
+
+
+def _may_pay(backend: Backend, x: Tensor, width: int) -> bool:
+    return x.shape[1] * width >= cuda.LEAST_MATRIX and backend.NAME == "triton" and cuda.serves(x, x.dtype, width)
+
+
+def product(
+    backend: Backend, x: Tensor, matrix: Tensor, bias: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
+    """`x @ matrix.T + bias + addend`. It may overwrite the addend."""
+    if _may_pay(backend, x, n := matrix.shape[0]):
+        kind = n, matrix.stride(), bias is None, addend is None
+        work = partial(cuda.product, x, matrix, x.dtype, bias, addend)
+        if (found := _on_hopper(x, cuda.product_pays(x, n), kind, work)) is not None:
+            return found
+    if addend is None:
+        return F.linear(x, matrix, in_dtype(bias, x.dtype))
+    return (addend if bias is None else addend.add_(bias)).addmm_(x, matrix.t())
+
+
+def outer(backend: Backend, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a.T @ b`."""
+    if _may_pay(backend, a, n := b.shape[1]) and dtype in (a.dtype, torch.float32):
+
+        def work() -> Tensor:
+            return cuda.outer(a, b, a.new_empty((a.shape[1], n), dtype=dtype))
+
+        if (found := _on_hopper(a, cuda.outer_pays(a, n), (n, dtype), work)) is not None:
+            return found
+    if a.dtype is dtype:
+        return torch.mm(a.t(), b)
+    if dtype is torch.float32 and has_wide_products(a) and a.numel() and b.numel():
+        return torch.mm(a.t(), b, out_dtype=dtype)
+    return torch.mm(a.t(), b).to(dtype)
