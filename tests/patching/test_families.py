@@ -17,7 +17,11 @@ EXPECTED = {
     "Phi-3": {"model.layers.0.mlp": "swiglu_mlp"},
     "GLM-4": {"model.layers.0.self_attn": "rope", "model.layers.0.mlp": "swiglu_mlp"},
     "Cohere": {"model.layers.0.self_attn": "rope"},
-    "Qwen3-Next": {"model.layers.1.self_attn": "rope", "model.layers.0.mlp.shared_expert": "swiglu_mlp"},
+    "Qwen3-Next": {
+        "model.layers.0.linear_attn.norm": "rms_norm (gated)",
+        "model.layers.1.self_attn": "rope",
+        "model.layers.0.mlp.shared_expert": "swiglu_mlp",
+    },
     "DeepSeek-V3": {"model.layers.0.self_attn": "rope", "model.layers.0.mlp.shared_experts": "swiglu_mlp"},
     "Llama 4": {"model.layers.0.self_attn": "rope", "model.layers.0.feed_forward.experts": "moe_mlp"},
     "GPT-OSS": {"model.layers.0.self_attn": "rope", "model.layers.0.mlp.experts": "moe_mlp"},
@@ -25,8 +29,19 @@ EXPECTED = {
     "T5": {"encoder.block.0.layer.1.DenseReluDense": "geglu_mlp"},
     "Whisper": {"model.encoder.layers.0": "gelu_mlp", "model.decoder.layers.0": "gelu_mlp"},
     "Qwen2.5-VL": {"model.visual.blocks.0.attn": "rope", "model.visual.blocks.0.mlp": "swiglu_mlp"},
-    "DiT": {"transformer_blocks.0.ff": "gelu_mlp"},
-    "Flux": {"transformer_blocks.0.ff": "gelu_mlp", "transformer_blocks.0.attn.norm_q": "rms_norm"},
+    "DiT": {
+        "transformer_blocks.0.ff": "gelu_mlp",
+        "transformer_blocks.0": "modulated norm",
+        "transformer_blocks.0.norm1": "modulated norm",
+    },
+    "Flux": {
+        "transformer_blocks.0.ff": "gelu_mlp",
+        "transformer_blocks.0.attn.norm_q": "rms_norm",
+        "transformer_blocks.0.attn": "rope",
+        "single_transformer_blocks.0.attn": "rope",
+        "transformer_blocks.0": "modulated norm",
+        "single_transformer_blocks.0.norm": "modulated norm",
+    },
 }
 
 

@@ -32,6 +32,16 @@ class Backend(Protocol):
     update_scale: Callable[..., None]
     adamw: Callable[..., Any]
 
+    def modulated_norm_fwd(
+        self, x: Tensor, scale: Tensor, shift: Tensor, center: bool, eps: float, dtype: torch.dtype
+    ) -> Tensor:
+        """`norm(x) · scale + shift`, of [samples, rows, width] and twice [samples, width]. No tensor is empty."""
+
+    def modulated_norm_bwd(
+        self, x: Tensor, dy: Tensor, scale: Tensor, shift: Tensor, center: bool, eps: float
+    ) -> Tensors:
+        """The gradients of all three."""
+
     def activate(
         self, kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None, wide: bool = False
     ) -> Operand:

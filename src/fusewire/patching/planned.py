@@ -71,8 +71,8 @@ class PlanFusion(Fusion):
             refused = [keyword for keyword in plan.refused_keywords if keyword in kwargs]
             if refused:
                 plan = f"it was given the deprecated keyword {refused[0]}"
-            elif plan.is_leaf and len(args) + len(kwargs) != 1:
-                plan = "it was not called with one tensor"
+            elif plan.leaf_inputs and len(args) + len(kwargs) != plan.leaf_inputs:
+                plan = f"it was not called with {('one tensor', 'two tensors')[plan.leaf_inputs - 1]}"
             elif plan.forward is None:
                 plan = self.lost or ""
             else:

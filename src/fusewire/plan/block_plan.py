@@ -38,5 +38,5 @@ class BlockPlan:
     notes: dict[str, str] = field(default_factory=dict)
     # Whether a hook or a switched-off adapter kept a child out, so that a later plan may fuse more.
     is_hindered: bool = False
-    # Whether it is the plan of a norm or a linear layer, which serves only a call with one argument.
-    is_leaf: bool = False
+    # In the plan of a norm or a linear layer, the number of arguments of the only calls that it serves.
+    leaf_inputs: int = 0

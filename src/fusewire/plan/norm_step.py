@@ -34,11 +34,14 @@ class Formula:
     shape: tuple[int, ...] | None = None
     # The ranks of input at which a probe has confirmed it, or None for all.
     ranks: tuple[int, ...] | None = None
+    # Whether the module takes a second tensor, and multiplies its result by the SiLU of that.
+    is_gated: bool = False
     _dtypes: dict[Any, torch.dtype] = field(default_factory=dict, compare=False, init=False)
 
     @property
     def label(self) -> str:
         notes = [f"{self.weight_offset:g} + weight"] * bool(self.weight_offset) + ["axis 1"] * bool(self.axis)
+        notes += ["gated"] * self.is_gated
         return f"{self.kind} ({', '.join(notes)})" if notes else self.kind
 
     def result_dtype(self, module: Any, x: Meta, parameters: list[Any], call: Call) -> torch.dtype:
@@ -58,7 +61,7 @@ class Formula:
         # Selective checkpointing counts operations, and its second pass would not repeat these.
         with torch.no_grad(), without_dispatch_modes() if checkpoints_selectively() else contextlib.nullcontext():
             row = call.like.new_ones((1,) * start + shape + (1,) * (rank - start - len(shape)), dtype=x.dtype)
-            dtype = type(module).forward(module, row).dtype
+            dtype = type(module).forward(module, *[row] * (1 + self.is_gated)).dtype
         if not compiling:
             self._dtypes[key] = dtype
         return dtype
@@ -122,6 +125,8 @@ class NormStep(Step):
             raise Misfit(f"its dropout has a probability of {p}")
         total = x if residual is None else Meta(x.shape, promoted(x.dtype, residual.dtype), needs[0] or needs[1])
         dtype = formula.result_dtype(call.modules[self.module], total, [metas[self.weight], metas[self.bias]], call)
+        if formula.is_gated and dtype is not x.dtype:
+            raise Misfit("its gated norm does not return its input's dtype")
         shape, format = formula.shape or x.shape[-1:], None
         if self.feeds is not None:
             dtype, format = call.autocast or dtype, RECIPES[call.scalars[self.feeds]].fprop

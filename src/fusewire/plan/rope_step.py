@@ -39,6 +39,8 @@ class Form(NamedTuple):
     # Whether a pair is two neighbours in its inputs, and in its results.
     reads_neighbours: bool = False
     writes_neighbours: bool = False
+    # Whether its tables have no batch, although its inputs do.
+    shares_tables: bool = False
     # Whether it also takes tables narrower than a head, and whether wider dtypes in them leave its results' alone.
     is_partial: bool = False
     keeps_dtype: bool = False
@@ -92,11 +94,9 @@ class RopeStep(Step):
     def bind(self, metas: list[Any], call: Call) -> Any:
         *given, cos, sin = tensors = [metas[register] for register in self.inputs]
         form = self.form
-        rank = 3 if form.needs_no_batch and (form.layout is HeadLayout.NO_BATCH or (cos and len(cos.shape) == 2)) else 4
-        if (
-            any(meta is None for meta in tensors)
-            or [len(t.shape) for t in tensors] != [rank] * len(given) + [rank - 1] * 2
-        ):
+        ranks = [] if any(meta is None for meta in tensors) else [len(meta.shape) for meta in tensors]
+        rank = 3 if form.needs_no_batch and (form.layout is HeadLayout.NO_BATCH or ranks[:1] == [3]) else 4
+        if ranks != [rank] * len(given) + [2 if form.shares_tables else rank - 1] * 2:
             raise Misfit(_UNCONFIRMED)
         shapes = [x.shape for x in given]
         if form.layout is not HeadLayout.HEADS_FIRST:

@@ -13,7 +13,7 @@ from fusewire.kernels.cpu.experts import (
 from fusewire.kernels.cpu.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.cpu.loss import softmax
 from fusewire.kernels.cpu.multi_tensor import adamw, clip, measure, update_scale, zero_if
-from fusewire.kernels.cpu.norm import norm_bwd, norm_fwd
+from fusewire.kernels.cpu.norm import modulated_norm_bwd, modulated_norm_fwd, norm_bwd, norm_fwd
 from fusewire.kernels.cpu.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.cpu.products import dact_product, linear_activation, product
 from fusewire.kernels.cpu.rope import rope_bwd, rope_fwd

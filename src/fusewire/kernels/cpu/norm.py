@@ -1,10 +1,12 @@
 """LayerNorm and RMSNorm on the C++ kernels."""
 
+import functools
 import math
 from typing import Any
 
 from torch import Tensor
 
+from fusewire.kernels import modulation
 from fusewire.kernels.outputs import for_norm, for_norm_gradients
 from fusewire.kernels.torch.dropout import threshold_and_scale
 from fusewire.runtime import native
@@ -47,3 +49,7 @@ def norm_bwd(
     else:
         zero_all(*gradients[2:])
     return gradients
+
+
+modulated_norm_fwd = functools.partial(modulation.forward, norm_fwd)
+modulated_norm_bwd = functools.partial(modulation.backward, norm_bwd)

@@ -25,7 +25,7 @@ from fusewire.kernels.torch.linear import (
 )
 from fusewire.kernels.torch.loss import scaled, softmax
 from fusewire.kernels.torch.multi_tensor import adamw, clip, measure, update_scale, zero_if
-from fusewire.kernels.torch.norm import norm_bwd, norm_fwd
+from fusewire.kernels.torch.norm import modulated_norm_bwd, modulated_norm_fwd, norm_bwd, norm_fwd
 from fusewire.kernels.torch.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.torch.rope import rope_bwd, rope_fwd
 

@@ -71,3 +71,16 @@ def norm_bwd(
             dtotal = dtotal + dsum
     dx = dtotal if dtotal is None or seed is None else drop(dtotal.to(widened(dtotal)), seed, settings[0], settings[5])
     return dx_dtype and in_dtype(dx, dx_dtype), dresidual_dtype and in_dtype(dtotal, dresidual_dtype), dweight, dbias
+
+
+def modulated_norm_fwd(x: Tensor, scale: Tensor, shift: Tensor, center: bool, eps: float, dtype: torch.dtype) -> Tensor:
+    wide = widened(x, scale, shift)
+    y = norm_fwd(x, None, None, None, None, x.shape[2], 1, center, eps, 0.0, 0.0, wide, None)[0]
+    return (y * scale[:, None] + shift[:, None]).to(dtype)
+
+
+def modulated_norm_bwd(x: Tensor, dy: Tensor, scale: Tensor, shift: Tensor, center: bool, eps: float) -> Tensors:
+    def norm(*tensors: Tensor) -> Tensor:
+        return modulated_norm_fwd(*tensors, center, eps, dy.dtype)  # type: ignore[call-arg]
+
+    return gradients_of(norm, (x, scale, shift), (True, True, True), dy)

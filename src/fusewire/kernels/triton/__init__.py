@@ -10,6 +10,7 @@ from fusewire.kernels.triton.rowwise.dropout import dropout_add
 from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd
 from fusewire.kernels.triton.rowwise.gather import gather_rows
 from fusewire.kernels.triton.rowwise.loss import softmax
+from fusewire.kernels.triton.rowwise.modulation import modulated_norm_bwd, modulated_norm_fwd
 from fusewire.kernels.triton.rowwise.norm import can_quantize, norm_bwd, norm_fwd
 from fusewire.kernels.triton.rowwise.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.triton.rowwise.rope import rope_bwd, rope_fwd

@@ -126,6 +126,12 @@ class CallReader(Reader):
             )
             inner = Known(f"{callee.code}.func", function.func, f"{callee.again}.func")
             return self.understand(inner, Arguments(arguments.positional, parts | arguments.keywords))
+        if libraries.is_attention_processor(function):
+            kind = type(function)
+            test = f"{self.constant(type)}({callee.again}).__call__ is {self.constant(kind.__call__)}"
+            self.guard(test, f"{describe(callee)} has been replaced")
+            unbound = Known(self.constant(kind.__call__), kind.__call__, path=callee.path)
+            return self.inline(unbound, Arguments([callee, *arguments.positional], arguments.keywords))
         if any(function is builtin for builtin in (super, getattr, hasattr)):
             return self._look_up(function, arguments)
         if function is F.dropout:

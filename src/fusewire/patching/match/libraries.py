@@ -89,6 +89,16 @@ def picks_attention(method: object) -> bool:
     return isinstance(method, MethodType) and _is(method.__func__, "transformers", "get_interface")
 
 
+def is_attention_processor(value: object) -> bool:
+    """The plain object to which an attention layer of diffusers hands its work."""
+    return _is(vars(type(value)).get("__call__"), "diffusers", "__call__") and "Processor" in type(value).__name__
+
+
+def makes_activations(table: object) -> bool:
+    """transformers' `ACT2FN`, which answers each lookup with a new module."""
+    return type(table).__name__ == "ClassInstantier" and is_from_transformers(table)
+
+
 def experts_interface_of(module: nn.Module) -> Any:
     """For a layer of experts whose forward is transformers' choice among implementations, the table of those."""
     forward = type(module).forward

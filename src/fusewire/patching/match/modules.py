@@ -27,11 +27,16 @@ class Layer(NamedTuple):
     four_bit: tuple[str, ...] = ()
 
 
+def _input_count(module: nn.Module) -> int:
+    """If it is a linear layer or a norm."""
+    return 1 + (norms.may_be_one(module) and norms.has_gate(module))
+
+
 class ModuleReader(CallReader):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.root = Known("m0", module, "m0")
-        self.is_hindered = self.is_leaf = False
+        self.is_hindered, self.leaf_inputs = False, 0
         # The outermost forward's parameters, by their variables.
         self.parameters: dict[str, str] = {}
         self._refused: dict[Known, rotations.Rotation] = {}
@@ -53,8 +58,9 @@ class ModuleReader(CallReader):
         for name in (parameter.name for parameter in parameters):
             scope[name] = literal(None) if name in absent else self.emit("parameter", name)
             self.parameters[scope[name].code] = name
-        result = self._leaf(self.root, scope[parameters[0].name]) if parameters else None
-        self.is_leaf = result is not None
+        inputs = [scope[parameter.name] for parameter in parameters[: _input_count(self.root.value)]]
+        result = self._leaf(self.root, *inputs) if inputs else None
+        self.leaf_inputs = 0 if result is None else len(inputs)
         result = result or self.read_body(function, scope, "")
         self.add(Node("return", (), f"return {result.code}", pure=False))
 
@@ -79,9 +85,8 @@ class ModuleReader(CallReader):
         # The `kernels` package wraps the function in a module, of a class of its own.
         test = f"{callee.again} is {self.constant(function)}" if function is callee.value else self._unhindered(callee)
         self.guard(f"{test} and {self.constant(rotation.holds)}(None)", f"{describe(callee)} has been replaced")
-        if rotation.is_complex:
-            parts = (f"{self.constant(rotations.part_of)}({tensors[-1].code}, {part!r})" for part in ("real", "imag"))
-            tensors = [*tensors[:-1], *map(Value, parts)]
+        if rotation.parts:
+            tensors = [*tensors[:-1], *[Value(f"{self.constant(part)}({tensors[-1].code})") for part in rotation.parts]]
         names = tuple(self.variable() for _ in tensors[:-2])
         code = f"{', '.join(names)} = {callee.code}({arguments.code})"
         self.add(Node("rope", names, code, tuple(tensors), detail=rotation.form))
@@ -100,7 +105,7 @@ class ModuleReader(CallReader):
         if has_own_call or child in self.touched or layers.hindrance(child) is not None:
             raise Unreadable
         self.guard(self._unhindered(module), f"{module.path} has been hooked or replaced")
-        if arguments.are(1) and (result := self._leaf(module, arguments.positional[0])) is not None:
+        if arguments.are(_input_count(child)) and (result := self._leaf(module, *arguments.positional)) is not None:
             return result
         if layers.is_lora(child) or layers.is_fusable(child) or norms.may_be_one(child):
             raise Unreadable
@@ -137,11 +142,12 @@ class ModuleReader(CallReader):
             self.is_hindered = True
             self.notes.setdefault(self.owner, f"{name.removeprefix(self.owner).lstrip('.')} {reason}")
 
-    def _leaf(self, module: Known, x: Value) -> Value | None:
+    def _leaf(self, module: Known, x: Value, *gate: Value) -> Value | None:
         """The one node for a call of a linear layer or a norm."""
         child, is_root = module.value, module is self.root
         # Where no kernel serves the call, a child still tries its own fusion.
-        code = f"{self.constant(type(child).forward)}(m0, {x.code})" if is_root else f"{module.code}.forward({x.code})"
+        given = Arguments([x, *gate], {}).code
+        code = f"{self.constant(type(child).forward)}(m0, {given})" if is_root else f"{module.code}.forward({given})"
         if layers.is_fusable(child):
             return self.emit("linear_module", code, x, detail=self._layer(module, module.code, None))
         if layers.is_lora(child) and not is_root and (adapter := layers.adapter_of(child)) is not None:
@@ -161,7 +167,7 @@ class ModuleReader(CallReader):
             self.notes[module.path] = formula
             self.is_hindered |= sharding.hides_shapes(child)
             raise Unreadable
-        y = self.emit("norm_module", code, x, detail=(module, formula))
+        y = self.emit("norm_module", code, x, *gate, detail=(module, formula))
         self.shaped_like[y.code] = self.same_shape(x)
         return y
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewire import nn as fused
 from fusewire.kernels import torch as reference
 from fusewire.patching.match import probe, sharding, smooth
 from fusewire.patching.match.calls import Arguments, CallReader
-from fusewire.patching.match.graph import ELEMENTWISE, REDUCTIONS, VIEWS, Known, Unreadable, Uses, Value, walk
+from fusewire.patching.match.graph import ELEMENTWISE, REDUCTIONS, VIEWS, Known, Present, Unreadable, Uses, Value, walk
 from fusewire.patching.match.layers import tensor_of
 from fusewire.plan.norm_step import Formula
 
@@ -36,6 +37,12 @@ class Finding(NamedTuple):
 def may_be_one(module: nn.Module) -> bool:
     has_eps = any("eps" in name.lower() and type(value) is float for name, value in vars(module).items())
     return not module._modules and (has_eps or "norm" in type(module).__name__.lower())
+
+
+def has_gate(module: nn.Module) -> bool:
+    """Whether its forward's second argument is called a gate."""
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and code.co_varnames[2 : code.co_argcount] == ("gate",)
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,14 +86,14 @@ def _read(reader: CallReader, root: Known) -> Formula:
             reader.guard(f"{weight} is None", "")
         else:
             reader.guard(f"{reader.constant(sharding.may_have_shape)}({weight}, {sharding.shape_of(parameter)})", "")
-    x = Value(reader.variable())
-    reader.inline(Known(reader.constant(forward), forward), Arguments([root, x], {}))
+    inputs = [Value(reader.variable()), *[Present(reader.variable())] * has_gate(module)]
+    reader.inline(Known(reader.constant(forward), forward), Arguments([root, *inputs], {}))
     smooth.prove(reader, ELEMENTWISE | REDUCTIONS | VIEWS | {"getitem"})
     uses = Uses(reader.nodes)
     for node in walk(reader.nodes):
         origins = list(uses.origins(node.args[0].code, stop=("shape", "size"))) if node.op == "getitem" else None
         if origins is not None and (
-            not origins or any(x.code in o.reads() and o.op not in ("shape", "size") for o in origins)
+            not origins or any(x.code in o.reads() and o.op not in ("shape", "size") for o in origins for x in inputs)
         ):
             raise Unreadable("takes a part of its input")
     numbers = [known.value for node in walk(reader.nodes) for value in node.args for known in smooth.knowns_in(value)]
@@ -94,6 +101,7 @@ def _read(reader: CallReader, root: Known) -> Formula:
     with probe.isolated():
         twin = probe.stand_in(module)
         for formula in _candidates(twin, list(dict.fromkeys([*epsilons, 1e-5, _FLOAT32_EPS]))):
+            formula = dataclasses.replace(formula, is_gated=len(inputs) == 2)
             # A forward may branch on its input's rank, so each rank is confirmed on its own.
             shapes = [formula.shape] if formula.shape else [(24,), (40,)]
             ranks = [
@@ -134,4 +142,10 @@ def _agrees(twin: Any, formula: Formula, shape: tuple[int, ...], others: int) ->
         return reference.norm_fwd(x, None, weight, bias, None, *options)[0]
 
     x = probe.scaled_rows(_MAGNITUDES, *(middle + shape if formula.axis is None else shape + middle))
-    return probe.agrees(functools.partial(type(twin).forward, twin), ours, x, parameters=list(twin.parameters()))
+    agrees = functools.partial(
+        probe.agrees, functools.partial(type(twin).forward, twin), parameters=[*twin.parameters()]
+    )
+    if not formula.is_gated:
+        return agrees(ours, x)
+    gate = probe.scaled_rows(_MAGNITUDES, *x.shape[1:])
+    return formula.kind != "poly_norm" and not formula.axis and agrees(lambda x, gate: ours(x) * F.silu(gate), x, gate)

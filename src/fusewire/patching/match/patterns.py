@@ -39,6 +39,7 @@ class Matcher:
         for op, match in (
             ("linear_module", self._mlp),
             ("mul", self._gate),
+            ("add", self._modulation),
             ("norm_module", self._norm),
             ("linear_module", self._projections),
         ):
@@ -156,9 +157,21 @@ class Matcher:
                 self._replace(product, "gate", [node, product], product.targets, (node.args[0], gate), node.detail)
                 return
 
+    def _modulation(self, add: Node) -> None:
+        """`norm(x) * scale + shift`. Its step checks their shapes."""
+        product = self._feeding(add.args[0], "mul") if is_plain_add(add) else None
+        norm = product and _has_two_variables(product) and self._feeding(product.args[0], "norm_module")
+        if not norm or product.args[0].code == product.args[1].code or add.args[0].code == add.args[1].code:
+            return
+        formula, args = norm.detail[1], (norm.args[0], product.args[1], add.args[1])
+        if not ([*norm.detail[0].value.parameters()] or formula.is_gated or len(formula.shape or [0]) > 1):
+            self._replace(add, "modulation", [norm, product, add], add.targets, args, norm.detail)
+
     def _norm(self, norm: Node) -> None:
         if norm.detail[1].kind == "poly_norm":
             return self._replace(norm, "gate", [norm], norm.targets, norm.args, norm.detail)
+        if norm.detail[1].is_gated:
+            return self._replace(norm, "gated_norm", [norm], norm.targets, norm.args, norm.detail)
         add = self._uses.producer.get(norm.args[0].code)
         if (
             add is None
@@ -194,11 +207,11 @@ def _halves(node: Node, firsts: list[Node], between: list[Node]) -> bool:
 
 def is_plain_add(node: Node) -> bool:
     """The sum of two variables, and not of a setting or with an `alpha`."""
-    return (
-        node.op == "add"
-        and len(node.args) == 2
-        and all(type(term) in (Value, Present) and term.code[:2] == "_v" for term in node.args)
-    )
+    return node.op == "add" and _has_two_variables(node)
+
+
+def _has_two_variables(node: Node) -> bool:
+    return len(node.args) == 2 and all(type(term) in (Value, Present) and term.code[:2] == "_v" for term in node.args)
 
 
 def common_owner(nodes: list[Node]) -> str:

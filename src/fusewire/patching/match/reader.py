@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from fusewire.patching.match import libraries
 from fusewire.patching.match.graph import METADATA, PURE, Items, Known, Node, Present, Unreadable, Value, literal
 from fusewire.patching.match.recording import Recording, is_data
 
@@ -332,7 +333,17 @@ class Reader(Recording):
         return self.emit(op, text.format(*(operand.code for operand in operands)), *operands)
 
     def _item(self, base: Value, index: Value) -> Value | None:
+        if isinstance(base, Known) and libraries.makes_activations(base.value) and is_data(index):
+            return None if self.has_effects else self._activation(base, self.pin(index))  # type: ignore[arg-type]
         if not isinstance(index, Known) or type(index.value) is not int or (self.has_effects and not index.stable):
             return None
         items = self._items(base)
         return items[self.pin(index)] if items is not None and -len(items) <= index.value < len(items) else None
+
+    def _activation(self, table: Known, name: Any) -> Value | None:
+        """The forward of such a module as the table would make."""
+        if name not in table.value:
+            return None
+        self.pin(Known("", table.value.get(name), f"{table.again}.get({name!r})"))
+        module = Known(self.constant(made := table.value[name]), made)
+        return Known(f"{module.code}.forward", made.forward, receiver=module)

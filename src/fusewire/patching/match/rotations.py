@@ -29,17 +29,24 @@ class Rotation(NamedTuple):
 
     holds: Callable[[Any], bool]
     form: Form | str
-    # Whether cos and sin come as one complex table.
-    is_complex: bool
+    # If cos and sin come as one argument, the functions that take each from it.
+    parts: tuple[Callable[[Any], Tensor | None], ...]
 
 
 def is_named_so(name: str) -> bool:
     return not {"rope", "rotary"}.isdisjoint(name.lower().split("_"))
 
 
-def part_of(table: Any, part: str) -> Tensor | None:
-    """The "real" or the "imag" part of a complex table."""
+def _part_of_complex(table: Any, part: str) -> Tensor | None:
     return getattr(table, part) if isinstance(table, Tensor) and table.is_complex() else None
+
+
+def _part_of_pair(tables: Any, part: int) -> Tensor | None:
+    return tables[part] if type(tables) in (tuple, list) and len(tables) == 2 else None
+
+
+_OF_COMPLEX = tuple(functools.partial(_part_of_complex, part=part) for part in ("real", "imag"))
+_OF_PAIR = tuple(functools.partial(_part_of_pair, part=part) for part in (0, 1))
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,25 +58,29 @@ def find(function: Any, count: int, keywords: Keywords) -> Rotation:
     """For a call with `count` tensors."""
     known = _rotations(function, count, keywords)
     if not known or not known[0].holds(None):
-        reader, is_complex = CallReader(), False
+        reader = CallReader()
+        parts: tuple[Any, ...] = ()
         inputs: list[Value] = [Present(reader.variable()) for _ in range(count)]
         try:
             arguments = Arguments(inputs, {name: literal(value) for name, value in keywords})
             reader.inline(Known(reader.constant(function), function), arguments)
             smooth.prove(reader, _OPERATIONS)
-            is_complex = any(node.op in COMPLEX for node in walk(reader.nodes))
+            if any(node.op in COMPLEX for node in walk(reader.nodes)):
+                parts = _OF_COMPLEX
+            elif any(node.op == "unpack" and node.args[0] is inputs[-1] for node in walk(reader.nodes)):
+                parts = _OF_PAIR
             with probe.isolated():
-                form: Form | str = _Prober(functools.partial(function, **dict(keywords)), count, is_complex).form()
+                form: Form | str = _Prober(functools.partial(function, **dict(keywords)), count, parts).form()
         except Unreadable as reason:
             form = f"{function.__name__} {reason}"
-        known[:] = [Rotation(reader.compiled_guards(), form, is_complex)]
+        known[:] = [Rotation(reader.compiled_guards(), form, parts)]
     return known[0]
 
 
 def _candidates() -> Iterator[Form]:
     orders = (False, False), (True, True), (True, False)
-    for layout, tables, order in itertools.product(HeadLayout, Tables, orders):
-        yield Form(layout, tables, *order)
+    for shares_tables, layout, tables, order in itertools.product((False, True), HeadLayout, Tables, orders):
+        yield Form(layout, tables, *order, shares_tables)
 
 
 class _CuttingOnlyHeads(TorchFunctionMode):
@@ -92,8 +103,9 @@ class _CuttingOnlyHeads(TorchFunctionMode):
 
 
 class _Prober:
-    def __init__(self, function: Callable[..., Any], count: int, is_complex: bool) -> None:
-        self._function, self._is_complex, self._rotated = function, is_complex, count - 2 + is_complex
+    def __init__(self, function: Callable[..., Any], count: int, parts: tuple[Any, ...]) -> None:
+        self._function, self._rotated = function, count - 2 + bool(parts)
+        self._is_complex, self._is_pair = parts is _OF_COMPLEX, parts is _OF_PAIR
 
     def form(self) -> Form:
         for form in _candidates() if self._rotated in (1, 2) else ():
@@ -118,7 +130,7 @@ class _Prober:
         return all(y.dtype is torch.bfloat16 for y in results)
 
     def _theirs(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        tables = [torch.complex(*inputs[-2:])] if self._is_complex else inputs[-2:]
+        tables = [torch.complex(*inputs[-2:])] if self._is_complex else [inputs[-2:]] if self._is_pair else inputs[-2:]
         with _CuttingOnlyHeads():
             found = self._function(*inputs[:-2], *tables)
         return found if self._rotated == 2 and type(found) is tuple else (found,)
@@ -126,7 +138,10 @@ class _Prober:
     def _inputs(self, form: Form, dim: int, width: int) -> list[Tensor]:
         orders = form.layout.value.split(", ")
         sizes = [{"batch": _BATCH, "heads": heads, "seq": _POSITIONS, "dim": dim} for heads in _HEADS[: self._rotated]]
-        table = *(_BATCH, _POSITIONS)[4 - len(orders) :], width // 2 if form.tables is Tables.BY_PAIR else width
+        table = (
+            *(_BATCH, _POSITIONS)[len(orders) == 3 or form.shares_tables :],
+            width // 2 if form.tables is Tables.BY_PAIR else width,
+        )
         shapes = [[size[name] for name in orders] for size in sizes]
         return [probe.random(*shape) for shape in (*shapes, table, table)]
 

@@ -70,7 +70,9 @@ def _verified(code: CodeType, scope: dict[str, Any]) -> ast.FunctionDef | None:
 def assigned_attributes(function: FunctionType, owner: type) -> frozenset[str]:
     """The attributes that this function assigns, or that a method of the class does after its construction."""
     classes = [base for base in owner.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
-    methods = [undecorated(method) for base in classes for name, method in vars(base).items() if "init" not in name]
+    # `set_processor` is how a user of diffusers configures an attention layer.
+    later = [(name, method) for base in classes for name, method in vars(base).items() if name != "set_processor"]
+    methods = [undecorated(method) for name, method in later if "init" not in name]
     codes = [found.__code__ for found in (function, *methods) if isinstance(found, FunctionType)]
     stores = ("STORE_ATTR", "DELETE_ATTR")
     return frozenset(step.argval for code in codes for step in dis.get_instructions(code) if step.opname in stores)

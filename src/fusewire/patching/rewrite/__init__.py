@@ -64,7 +64,7 @@ def _made(module: nn.Module) -> BlockPlan:
         forward = redecorated(outermost, planned if libraries.only_checkpoints(outermost) else guarded)
     keywords = tuple(reader.renamed_keywords)
     return BlockPlan(
-        fits, failure, forward, keywords, tuple(writer.fused), reader.notes, reader.is_hindered, reader.is_leaf
+        fits, failure, forward, keywords, tuple(writer.fused), reader.notes, reader.is_hindered, reader.leaf_inputs
     )
 
 

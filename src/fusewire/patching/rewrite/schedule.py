@@ -9,7 +9,9 @@ from fusewire.patching.match.graph import CASTS, PIECES, VIEWS, Node, Uses, walk
 from fusewire.patching.match.patterns import Matcher, is_exposed, is_plain_add
 from fusewire.patching.match.recording import Recording
 
-STEPS = ("products", "norm", "gate", "rope")
+# These often meet shapes or dtypes that they cannot serve, and would take a whole segment with them.
+_ALONE = ("gated_norm", "modulation")
+STEPS = ("products", "norm", "gate", "rope", *_ALONE)
 _ALIASING = {*CASTS, *VIEWS, *PIECES, "merge", "unpack", "tuple", "update"}
 
 
@@ -69,7 +71,8 @@ class Scheduler:
                 bool(reads & inside) and not reads & late and self._joins(node, nodes, steps)
             )
             exposes = any(is_exposed(name, self._uses) for name in reads & inside)
-            if node.op == "dropout" or (is_step and (reads & late or exposes)):
+            stands_alone = any(step.op in _ALONE for step in (node, *steps))
+            if node.op == "dropout" or (is_step and (reads & late or exposes or stands_alone)):
                 yield from self._closed(steps, behind)
                 steps, behind, inside, late, is_step = [], [], set(), set(), node.op in STEPS
             if is_step:

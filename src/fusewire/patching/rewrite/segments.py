@@ -10,6 +10,7 @@ from fusewire.patching.match.recording import Recording
 from fusewire.plan.attention_step import AttentionStep
 from fusewire.plan.block_plan import Fused
 from fusewire.plan.light_steps import AddStep, DropoutStep, GateStep, SplitStep, ViewStep
+from fusewire.plan.modulation_step import ModulationStep
 from fusewire.plan.norm_step import NormStep
 from fusewire.plan.product_step import ProductStep
 from fusewire.plan.rope_step import RopeStep
@@ -17,6 +18,8 @@ from fusewire.plan.segment import Segment
 from fusewire.plan.step import Step
 
 _MLP_LABELS = {("silu", 2): "silu_mlp", ("silu", 3): "swiglu_mlp"}
+
+_JOINED_LABELS = {"norm": "add + norm", "gate": "gated activation", "modulation": "modulated norm"}
 
 
 class SegmentBuilder:
@@ -43,7 +46,7 @@ class SegmentBuilder:
         # The code for each argument: the tensors by their registers.
         self.tensors: dict[int, str] = {}
         self.scalars, self.modules = ["None"], ["None"]
-        steps = [self._step(part) for part in node.parts]
+        steps = [step for part in node.parts for step in self._steps(part)]
         kept = {register for step in steps for register in step.kept}
         # What is changed in place is handed over, or taken, as a copy.
         self.copied = [name for name, register in self._registers.items() if name in self._changed and register in kept]
@@ -85,6 +88,16 @@ class SegmentBuilder:
         )
         return len(self.modules) - 1, weight, bias
 
+    def _steps(self, node: Node) -> list[Step]:
+        if node.op != "gated_norm":
+            return [self._step(node)]
+        (x, gate), normalized = map(self._input, node.args), self._register()
+        module, weight, bias = self._norm_module(node.detail)
+        return [
+            NormStep(node.detail[1], module, x, weight, bias, normalized, self._register()),
+            GateStep(None, 0, (gate, 0, 0, normalized), (self._register(node.targets[0]),)),
+        ]
+
     def _step(self, node: Node) -> Step:
         if node.op == "norm":
             return self._norm(node)
@@ -103,6 +116,9 @@ class SegmentBuilder:
             return SplitStep(node.detail, inputs, outputs)
         if node.op == "products":
             return self._products(node, inputs[0], outputs)
+        if node.op == "modulation":
+            module, weight, bias = self._norm_module(node.detail)
+            return ModulationStep(node.detail[1], module, (weight, bias), inputs, outputs)
         if node.op == "gate":
             module, weight, bias = self._norm_module(node.detail) if node.detail else (0, 0, 0)
             return GateStep(node.detail and node.detail[1], module, (inputs[0], weight, bias, (*inputs, 0)[1]), outputs)
@@ -171,9 +187,9 @@ def described(node: Node, segment: int) -> Fused:
         label = ", ".join(filter(None, (label, "LoRA" * any(layer.scale for layer in layers))))
         label += ", 4-bit" * bool(label and any(layer.four_bit for layer in layers))
         return Fused(label, owner, tuple(layer.module.path for layer in layers), segment)
-    if node.op not in ("norm", "gate"):
+    if node.op not in ("norm", "gate", "gated_norm", "modulation"):
         return Fused("rope" * (node.op == "rope"), owner, (), segment)
     members = (node.detail[0].path,) if node.detail else ()
-    if len(node.args) == 1:
+    if len(node.args) == 1 or node.op == "gated_norm":
         return Fused(node.detail[1].label, node.detail[0].path, members, segment)
-    return Fused("add + norm" if node.op == "norm" else "gated activation", owner, members, segment)
+    return Fused(_JOINED_LABELS[node.op], owner, members, segment)

@@ -16,7 +16,7 @@ from fusewire.kernels.triton.rowwise.tiling import Tiling
 from fusewire.runtime import devices
 from fusewire.runtime.tensors import Tensors, dense, zero_all
 
-_NO_DROPOUT = threshold_and_scale(0.0)
+NO_DROPOUT = threshold_and_scale(0.0)
 # Wider rows would not stay in the registers until their amax is known.
 _WIDEST_QUANTIZED = 8192
 
@@ -63,8 +63,8 @@ def norm_fwd(
     elif count:
         launch = _forward_plan(x.get_device(), width, x.element_size(), center)
         tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs, *quantized)
-        dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
-        launch(tensors, count // width, eps, weight_offset, *dropout)
+        dropout = NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
+        launch(tensors, count // width, eps, weight_offset, *dropout, 1)
     else:
         for statistic in outputs[2:]:
             if statistic is not None:
@@ -103,6 +103,6 @@ def norm_bwd(
     split = 0 if dweight is None else width
     columns = split if dbias is None else split + width
     tensors = (x.contiguous(), dense(addend), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)
-    dropout = _NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
-    launch.with_gradients(tensors, dweight, dbias, split, columns, rows, eps, weight_offset, *dropout)
+    dropout = NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
+    launch.with_gradients(tensors, dweight, dbias, split, columns, rows, eps, weight_offset, *dropout, 1)
     return gradients

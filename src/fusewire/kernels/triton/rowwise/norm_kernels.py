@@ -61,6 +61,13 @@ def _variance(means, CENTER: tl.constexpr):
     return variance
 
 
+@triton.jit
+def _within_sample(program, programs, samples):
+    """This program's sample, its place among that sample's programs, and their number."""
+    count = programs // samples
+    return (program // count).to(tl.int64), program % count, count
+
+
 @kernel
 def forward(
     x_ptr,
@@ -80,12 +87,17 @@ def forward(
     offset: tl.float32,
     threshold: tl.int32,
     scale: tl.float32,
+    samples: tl.int32,
     T: tl.constexpr,
     COLLECT: tl.constexpr,
     CENTER: tl.constexpr,
 ):
     """`y8` takes `y` quantised by row, for rows of one segment whose width needs no padding."""
-    index, _, first_column = R.place(T)
+    index, tiles, first_column = R.place(T)
+    if T.by_sample:
+        sample, index, tiles = _within_sample(index, tiles, samples)
+        x_ptr, y_ptr = x_ptr + sample * rows * T.width, y_ptr + sample * rows * T.width
+        weight_ptr, bias_ptr = weight_ptr + sample * T.width, bias_ptr + sample * T.width
     tile = R.locate(index, rows, T)
     R.prefetch(x_ptr, index + T.lead, rows, T)
     blocks = ()
@@ -167,6 +179,7 @@ def backward(
     offset: tl.float32,
     threshold: tl.int32,
     scale: tl.float32,
+    samples: tl.int32,
     T: tl.constexpr,
     COLLECT: tl.constexpr,
     CENTER: tl.constexpr,
@@ -174,6 +187,11 @@ def backward(
 ):
     release(OVERLAP)
     walker, walkers, first_column = R.place(T)
+    if T.by_sample:
+        sample, walker, walkers = _within_sample(walker, walkers, samples)
+        first, sums = sample * rows * T.width, sample * walkers * 2 * T.width
+        x_ptr, dy_ptr, dx_ptr, weight_ptr = x_ptr + first, dy_ptr + first, dx_ptr + first, weight_ptr + sample * T.width
+        dweight_ptr, dbias_ptr, partial_ptr = dweight_ptr + sums, dbias_ptr + sums, partial_ptr + sums
     weights = R.load_parameters(weight_ptr, first_column, T)
     dweight = R.zeros(T.chunks, T.rows, T.block)
     dbias = R.zeros(T.chunks, T.rows, T.block)

@@ -26,6 +26,8 @@ class Tiling:
     lead: int = 0
     # Read rows and parameters from the cache after the sums, where the registers cannot keep them.
     reload: bool = False
+    # Each sample has parameters and programs of its own, and the row count is one sample's.
+    by_sample: bool = False
 
     @property
     def segments(self) -> int:

@@ -1,0 +1,59 @@
+"""A norm without parameters as a step, with the scale and shift that a diffusion model gives each sample."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fusewire.kernels import Backend
+from fusewire.kernels import torch as reference
+from fusewire.plan.norm_step import Formula
+from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
+from fusewire.runtime.tensors import in_dtype, promoted, reshaped
+
+
+@dataclass
+class ModulationStep(Step):
+    """Reads x, scale and shift, and gives `norm(x) · scale + shift`."""
+
+    formula: Formula
+    module: int
+    # The registers of the module's own weight and bias, which must be empty.
+    parameters: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.kept, self._options = self.inputs, (self.formula.kind == "layer_norm", self.formula.eps)
+
+    def bind(self, metas: list[Any], call: Call) -> Any:
+        x, scale, shift = given = [metas[register] for register in self.inputs]
+        if any(meta is None for meta in given) or len(x.shape) < 2 or not math.prod(x.shape):
+            raise Misfit("its modulated norm is not given three tensors with elements")
+        if any(metas[register] is not None for register in self.parameters):
+            raise Misfit("its modulated norm has gained parameters")
+        row = *[1] * (len(x.shape) - 2), x.shape[-1]
+        if scale.shape != shift.shape or scale.shape not in ((x.shape[0], *row), (1, *row)):
+            raise Misfit("its norm's scale and shift are not one row for each sample")
+        dtype = self.formula.result_dtype(call.modules[self.module], x, [], call)
+        dtype, needs = promoted(promoted(dtype, scale.dtype), shift.dtype), needs_grad(metas, self.inputs)
+        metas[self.outputs[0]] = Meta(x.shape, dtype, any(needs))
+        return dtype, needs
+
+    def forward(self, backend: Any, settings: Any, registers: list[Any]) -> list[Any]:
+        x, scale, shift = tensors = [registers[register] for register in self.inputs]
+        rows = x.reshape(len(scale), -1, x.shape[-1])
+        y = backend.modulated_norm_fwd(rows, scale.flatten(1), shift.flatten(1), *self._options, settings[0])
+        registers[self.outputs[0]] = y.reshape(x.shape) if backend is reference else reshaped(y, x.shape)
+        return tensors
+
+    def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
+        (x, scale, shift), dy = saved, in_dtype(grads[self.outputs[0]], settings[0])
+        if dy is not None:
+            rows, dy = (tensor.reshape(len(scale), -1, x.shape[-1]) for tensor in (x, dy))
+            found = backend.modulated_norm_bwd(rows, dy, scale.flatten(1), shift.flatten(1), *self._options)
+            for register, like, gradient, needed in zip(self.inputs, saved, found, settings[1], strict=True):
+                add_gradient(grads, register, gradient.reshape(like.shape) if needed else None)  # type: ignore[union-attr]
+
+    def compose(self, settings: Any, registers: list[Any]) -> None:
+        """The compiler fuses the formula by itself."""
+        self.forward(reference, settings, registers)
