@@ -9,6 +9,7 @@ import torch
 
 import fusewire as fw
 from fusewire.bench import accuracy
+from fusewire.ops import moe
 from tests.patching.autograd_graph import node_names
 from tests.support import models, padding
 from tests.support.families import EXPERTS
@@ -175,3 +176,96 @@ def test_dense_experts_keep_their_results_shape(shape, outputs, is_fused):
     found = fw.patch(copy.deepcopy(plain))(x)
     torch.testing.assert_close(found, plain(x), rtol=1e-4, atol=1e-4)
     assert (NODE in node_names(found)) == is_fused
+
+
+@pytest.fixture
+def routed_rows(monkeypatch):
+    """For each time that tokens are routed, how many go to an expert."""
+    counts, route = [], moe.route
+
+    def counted(index, *rest):
+        counts.append(int((index >= 0).any(1).sum()))
+        return route(index, *rest)
+
+    monkeypatch.setattr(moe, "route", counted)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "reentrant"),
+    [
+        ("qwen3_moe", {"mlp_only_layers": []}, None),
+        ("mixtral", {"sliding_window": 3}, False),
+        ("olmoe", {}, True),
+    ],
+)
+def test_padded_positions_go_to_no_expert(family, config, reentrant, routed_rows):
+    patched, plain = pair(family, **config)
+    if reentrant is not None:
+        patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    padding.assert_same_step(patched, plain, padding.batch(("11111111111", "00000001111", "11101110000")))
+    assert routed_rows == [21] * (2 if reentrant is None else 4)
+    assert padding.did(patched, "unpad") == "the experts skipped 12 of 33 positions"
+
+
+def test_two_forward_passes_each_keep_their_own_padding():
+    patched, plain = pair(mlp_only_layers=[0])
+    patched.gradient_checkpointing_enable()
+    batches = padding.batch(padding.RIGHT), padding.batch(padding.RIGHT[::-1])
+    found, expected = (
+        torch.autograd.grad(sum(model(**batch).loss for batch in batches), list(model.parameters()))
+        for model in (patched, plain)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+    assert padding.did(patched, "unpad").startswith("the experts skipped")
+
+
+def _label_the_padding(model, batch):
+    batch["labels"] = batch["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (_label_the_padding, "a label is predicted from a padded position"),
+        (lambda model, batch: batch.update(output_router_logits=True), "kept any padding"),
+        (lambda model, batch: fw.patch(model, unpad=False), "unpad=False"),
+        (lambda model, batch: model.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None), "layers.1"),
+    ],
+)
+def test_padding_that_someone_could_see_goes_to_its_experts(change, reason, routed_rows):
+    (patched, plain), batch = pair(), padding.batch()
+    change(patched, batch)
+    padding.assert_same_step(patched, plain, batch)
+    assert routed_rows == [33, 33]
+    assert reason in padding.did(patched, "unpad")
+
+
+def test_with_unpad_the_hidden_states_are_zero_at_the_padding():
+    (patched, plain), batch = pair(), padding.batch()
+    del batch["labels"]
+    found, expected = (model.model(**batch).last_hidden_state for model in (fw.patch(patched, unpad=True), plain))
+    torch.testing.assert_close(found, expected * batch["attention_mask"][..., None], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_experts_in_8_bits(family):
+    (patched, plain), x = pair(family), torch.randn(2, 50, 32, requires_grad=True)
+    fw.patch(patched, precision="int8", quantize_small=True)
+    name = next(name for name, _ in plain.named_modules() if name.endswith(".experts"))
+
+    def gradients(model):
+        y = model.get_submodule(name.removesuffix(".experts"))(x)
+        y = y[0] if isinstance(y, tuple) else y
+        return torch.autograd.grad((y.view_as(x) * x.detach()).sum(), [x, *model.get_submodule(name).parameters()])
+
+    assert 1e-3 < max(map(accuracy.relative_error, gradients(patched), gradients(plain))) < 0.06
+    assert fw.explain(patched).fused[name] == "moe_mlp (int8)"
+
+
+def test_experts_with_few_rows_stay_in_16_bits(monkeypatch):
+    monkeypatch.setattr("fusewire.patching.quantizing._LEAST_RATIO", 1)
+    patched, plain = pair()
+    fw.patch(patched, precision="int8", skip=["*.self_attn"])
+    padding.assert_same_step(patched, plain, models.tokens())
+    assert "too few tokens" in fw.explain(patched).stepped_aside["model.layers.0.mlp.experts"]

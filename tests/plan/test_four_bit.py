@@ -9,9 +9,11 @@ import torch
 import transformers
 
 import fusewire as fw
+from fusewire import kernels
 from fusewire.bench import accuracy
+from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.patching.match import four_bit
-from fusewire.quant.four_bit import FourBitMatrix
+from fusewire.quant.recipe import RECIPES
 from tests.support import graphs, models, padding
 
 bitsandbytes = pytest.importorskip("bitsandbytes")
@@ -44,13 +46,26 @@ def matrix_of(layer):
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("kind", "nested"), itertools.product(["nf4", "fp4"], [False, True]))
-def test_the_weights_are_bitsandbytes_own(kind, nested, storage):
+@pytest.mark.parametrize(("kind", "nested"), list(itertools.product(["nf4", "fp4"], [False, True])))
+def test_the_weights_are_bitsandbytes_own(kind, nested, storage, fastest):
+    backend = kernels.load(fastest.name)
     for dtype in (torch.float32, torch.bfloat16):
         layer = bitsandbytes.nn.Linear4bit(128, 48, False, None, nested, kind, storage).to(dtype).to(DEVICE)
         expected = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-        torch.testing.assert_close(matrix_of(layer).dense(torch.bfloat16), expected.bfloat16(), rtol=0, atol=0)
-        torch.testing.assert_close(matrix_of(layer).dense(dtype), expected, rtol=0, atol=0)
+        for wanted in (torch.bfloat16, dtype):
+            torch.testing.assert_close(backend.expand(matrix_of(layer), wanted), expected.to(wanted), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "nested", "half"), [("nf4", True, None), ("fp4", False, 1), ("nf4", True, 1)])
+@pytest.mark.parametrize("precision", [None, "int8", "fp8"])
+def test_one_pass_gives_what_two_would(kind, nested, half, precision, triton_backend):
+    layer = bitsandbytes.nn.Linear4bit(576, 160, False, None, nested, kind).half().to(triton_backend.device)
+    matrix, ours, theirs = matrix_of(layer)._replace(half=half), kernels.load("triton"), kernels.load("reference")
+    with triton_backend.proves_kernels_ran(2):
+        for dtype, transposes in ((torch.float16, False), (torch.float32, True)):
+            options = (dtype, RECIPES[precision].fprop, transposes) if precision else (dtype,)
+            found, expected = ((b.requantize if precision else b.expand)(matrix, *options) for b in (ours, theirs))
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -111,16 +126,19 @@ def test_in_8_bits(load):
     assert "swiglu_mlp (int8), LoRA, 4-bit" in fw.explain(patched).fused.values()
 
 
-def test_only_one_layer_is_expanded_at_a_time(load, monkeypatch):
-    dense, alive, counts = FourBitMatrix.dense, weakref.WeakValueDictionary(), []
+def test_only_one_product_has_expanded_weights_at_a_time(load, monkeypatch, fastest):
+    backend, alive, counts = kernels.load(fastest.name), weakref.WeakValueDictionary(), []
 
-    def watched(matrix, dtype):
+    def watched(matrix, dtype, expand=backend.expand):
         counts.append(len(alive))
-        alive[len(counts)] = expanded = dense(matrix, dtype)
+        alive[len(counts)] = expanded = expand(matrix, dtype)
         return expanded
 
-    monkeypatch.setattr(FourBitMatrix, "dense", watched)
-    models.loss_and_gradients(fw.patch(load(lora={"lora_dropout": 0.1})), models.tokens(DEVICE))
+    monkeypatch.setattr(backend, "expand", watched)
+    model = fw.patch(load(lora={"lora_dropout": 0.1}))
+    models.loss_and_gradients(model, models.tokens(DEVICE))
+    counts.clear()  # A GPU's first step also rehearses.
+    models.loss_and_gradients(model, models.tokens(DEVICE))
     # Forward for seven layers in each of two blocks, and backward for all but the first three.
     assert counts == [0] * 25
 

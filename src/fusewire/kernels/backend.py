@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels.experts import Gate
+from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.kernels.operands import Gradients, Operand, QuantizedTensor
 from fusewire.runtime.tensors import Tensors
 
@@ -95,6 +96,14 @@ class Backend(Protocol):
         """A matrix of any strides, or a stack of them, with one amax each, which is found if it is not given."""
 
     def dequantize(self, matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tensor: ...
+
+    def expand(self, matrix: FourBitMatrix, dtype: torch.dtype) -> Tensor:
+        """The values that bitsandbytes computes with."""
+
+    def requantize(
+        self, matrix: FourBitMatrix, dtype: torch.dtype, format: torch.dtype, transposes: bool
+    ) -> QuantizedTensor:
+        """`quantize_tensor` of those values, or of their transpose."""
 
     def product(
         self,

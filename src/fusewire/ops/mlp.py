@@ -89,16 +89,18 @@ class Saved(NamedTuple):
     w_down_low_rank: Tensor | None = None
 
 
-def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight]) -> tuple[list[Any], Saved]:
-    """`weights` are the gate's, in a gated MLP the up projection's, and the down projection's."""
+def mlp_fwd(
+    backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight], residual: Tensor | None = None
+) -> tuple[list[Any], Saved]:
+    """`weights` are the gate's, any up projection's and the down projection's. A `residual` is added to the output."""
     kind, recipe, dtype, need_input, needs, need_output, _ = settings
     w_gate, w_down, is_gated = weights[0], weights[-1], len(weights) == 3
     training = need_input or any(map(any, needs))
     is_adapted = not (w_gate.lora_a is None and weights[1].lora_a is None and w_down.lora_a is None)
     if recipe.fprop is None and not is_gated and not is_adapted:
-        matrix, bias = in_dtype(w_gate.dense(dtype), dtype), in_dtype(w_gate.bias, dtype)
+        matrix, bias = w_gate.dense(backend, dtype), in_dtype(w_gate.bias, dtype)
         value, dact = backend.linear_activation(kind, x.wide, matrix, bias, training)
-        y = w_down.fprop(backend, Operand(value), dtype)[0] if need_output else None
+        y = w_down.fprop(backend, Operand(value), dtype, residual)[0] if need_output else None
         return [y], Saved(hidden=value if needs[-1].matrix else None, dact=dact)
 
     x = as_operand(backend, x, recipe.fprop)
@@ -126,7 +128,9 @@ def mlp_fwd(backend: Backend, settings: Settings, x: Operand, weights: Sequence[
     hidden8 = (None, None) if keeps_fp8 else kept_quantized(hidden, recipe, needs[-1:])
     kept = (*gate.for_saving(), *up.for_saving(), *hidden8) if training else (None,) * 6
     del gate, up
-    y, *left_by_down = w_down.fprop(backend, hidden, dtype) if need_output else (None, None, w_down.adapter.low_rank)
+    y, *left_by_down = (
+        w_down.fprop(backend, hidden, dtype, residual) if need_output else (None, None, w_down.adapter.low_rank)
+    )
     return [y], Saved._make((*x8, *kept, None, *left, *left_by_down))
 
 
@@ -166,7 +170,7 @@ def mlp_bwd(
         if recompute:
             hidden = _activation(backend, kind, gate, up, w_down.matrix.shape[1], grads[0])
     elif dact is not None:
-        wide, dbias = backend.dact_product(dy.wide, in_dtype(w_down.dense(dtype), dtype), dact, bias, last_use)
+        wide, dbias = backend.dact_product(dy.wide, w_down.dense(backend, dtype), dact, bias, last_use)
         douts: Sequence[Operand] = (Operand(wide),)
     elif (gate.quantized is None or gate.quantized.amax.ndim == 2) and epilogues.serve(backend, dy, settings, weights):
         down, kept = w_down.for_dgrad(backend, dy, low_rank[1], left[4], dtype), (gate, up)[: 1 + is_gated]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fusewire.kernels.experts import Gate
 from fusewire.ops.moe import mixture
+from fusewire.patching import expert_padding, quantizing
 from fusewire.patching.match import experts, layers
 from fusewire.patching.planned import MOST_NEW_PLANS
 from fusewire.patching.state import Fusion, State
@@ -23,7 +24,7 @@ def match(module: nn.Module, own: State) -> None:
         own.left = finding.gate
     else:
         own.fusions["forward"], own.apart = ExpertsFusion(finding), "is a layer of experts"
-        own.left = own.options.precision and "mixture-of-experts layers stay in 16 bits"
+        quantizing.decide_experts(module, own)
 
 
 class ExpertsFusion(Fusion):
@@ -66,22 +67,28 @@ class ExpertsFusion(Fusion):
         first, second = (w.mT if is_dense or module.is_transposed else w for w in weights[:2])
         if x.ndim != 2 or first.ndim != 3 or second.shape != (len(first), x.shape[1], first.shape[1] // 2):
             return "its input is not a matrix, or its experts change its width"
-        return (
-            _on_chosen_rows(x, first, second, gate) if is_dense else _routed(given, [first, second, *weights[2:]], gate)
-        )
+        choices = len(x) // max(len(first), 1) if is_dense else given[1].numel()
+        precision = quantizing.for_experts(module, choices // max(len(first), 1))
+        if not torch.compiler.is_compiling():
+            self.avoided_8_bits = precision != layers.precision_of(module)
+        if is_dense:
+            return _on_chosen_rows(x, first, second, gate, precision)
+        return _routed(given, [first, second, *weights[2:]], gate, precision)
 
 
-def _routed(given: tuple[Any, ...], weights: list[Any], gate: Gate) -> Tensor:
+def _routed(given: tuple[Any, ...], weights: list[Any], gate: Gate, precision: str | None) -> Tensor:
     """As in transformers, the products run in the weights' dtype whatever autocast says."""
     (x, index, weight), (first, second, *biases) = given, weights
     b_first, b_second = biases or (None, None)
+    index = expert_padding.without_padding(index)
     with autocast.disabled(x):
-        return mixture(x.to(first.dtype), index, weight, first, second, b_first, b_second, gate).to(x.dtype)
+        return mixture(x.to(first.dtype), index, weight, first, second, b_first, b_second, gate, precision).to(x.dtype)
 
 
-def _on_chosen_rows(x: Tensor, first: Tensor, second: Tensor, gate: Gate) -> Tensor:
+def _on_chosen_rows(x: Tensor, first: Tensor, second: Tensor, gate: Gate, precision: str | None) -> Tensor:
     """Each expert has an equal share of the rows. One of zeros has zeros as its result and its gradient."""
     count, _, width = first.shape
     rows = x.reshape(count, -1, width)
     index = torch.arange(count, device=x.device)[:, None, None].where(rows.any(2, keepdim=True), -1)
-    return mixture(rows, index, torch.ones_like(index, dtype=x.dtype), first, second, gate=gate).flatten(0, 1)
+    weight = torch.ones_like(index, dtype=x.dtype)
+    return mixture(rows, index, weight, first, second, gate=gate, precision=precision).flatten(0, 1)

@@ -2,12 +2,15 @@
 
 from torch import nn
 
-from fusewire.patching.match.layers import features_of
-from fusewire.patching.state import State
+from fusewire.patching.match.layers import features_of, precision_of
+from fusewire.patching.match.sharding import shape_of
+from fusewire.patching.state import State, of
 
 # 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
 # GPT-2's 768 to 3072 falls just short: on an H100 it breaks even.
 _LEAST_RATIO = 625
+# An expert's weights are quantised however few its rows are.
+_LEAST_EXPERT_ROWS = 1024
 
 
 def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | None:
@@ -17,7 +20,7 @@ def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | 
     if any(name.startswith("lora_") for name in names):
         return "adapters stay in 16 bits"
     if "experts" in names:
-        return "mixture-of-experts layers stay in 16 bits"
+        return "experts that are modules of their own stay in 16 bits"
     if own.in_block is False:
         return "it is outside the repeated blocks, so it stays in 16 bits"
     if not own.options.quantize_small and inputs * outputs < _LEAST_RATIO * (inputs + outputs):
@@ -43,3 +46,18 @@ def decide_together(states: dict[nn.Module, State], in_mlp: bool) -> None:
         for own, reason in zip(states.values(), reasons, strict=True):
             own.left = reason or next(filter(None, reasons), None)
             own.precision = None if own.left else own.options.precision
+
+
+def decide_experts(layer: nn.Module, own: State) -> None:
+    if own.options.precision is not None:
+        matrices = getattr(layer, "gate_up_proj", None)
+        inputs, outputs = (0, 0, *(() if matrices is None else shape_of(matrices) or ()))[-2:]
+        if own.options.quantize_small or inputs * outputs >= _LEAST_RATIO * (inputs + outputs) > 0:
+            own.precision = own.options.precision
+        else:
+            own.left = "its experts are too small to gain from 8 bits, so they stay in 16"
+
+
+def for_experts(layer: nn.Module, rows_each: int) -> str | None:
+    """The precision of one call."""
+    return precision_of(layer) if rows_each >= _LEAST_EXPERT_ROWS or of(layer).options.quantize_small else None

@@ -89,6 +89,7 @@ def report_on(model: nn.Module) -> Report:
     stepped_aside = {}
     stacks = [fusion for fusion in fusions.values() if isinstance(fusion, StackFusion) and fusion.avoided_8_bits]
     in_16_bits = {inner for stack in stacks for block in stack.blocks for inner in block.modules()}
+    in_16_bits |= {modules[name] for name, fusion in fusions.items() if fusion.avoided_8_bits}
     compiled = [
         name for name, module in model.named_modules() if module._compiled_call_impl or name.endswith("._orig_mod")
     ]
@@ -126,7 +127,7 @@ def _outcomes(fusions: dict[str, state.Fusion]) -> dict[str, str]:
 
 def _label(module: nn.Module, fusion: state.Fusion, steps: Any) -> str:
     if (precision := state.of(module).precision) is not None:
-        return f"linear ({precision})"
+        return f"{'linear' if isinstance(fusion, PlanFusion) else fusion.label} ({precision})"
     mlps = [step.members[0] for step in steps if not step.owner and "mlp" in step.label]
     precision = state.of(layers.base_of(module.get_submodule(mlps[0]))).precision if mlps else None
     return fusion.label.replace("_mlp", f"_mlp ({precision})") if precision else fusion.label

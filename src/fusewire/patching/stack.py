@@ -37,7 +37,6 @@ class StackFusion(Fusion):
         self.blocks, self.graphs = blocks, Graphs()
         # What unpadding, graphs and recomputing did in the last call in training mode.
         self.outcome: dict[str, str] = {}
-        self.avoided_8_bits = False
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not module.training or torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
@@ -47,6 +46,7 @@ class StackFusion(Fusion):
             block for block in self.blocks if block.__dict__.get("gradient_checkpointing") and block.training
         ]
         call = StackCall(module, self.blocks, checkpointed, options, self.graphs, _refusal(checkpointed, options))
+        call.makes_masks = getattr(kwargs.get("attention_mask"), "ndim", 0) == 2
         previous, _current.call = _current.call, call
         try:
             call.suspend_checkpoints()
@@ -91,17 +91,21 @@ class BlockFusion(PlanFusion):
         return self.last[1].refusal or self.last[1]
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = None if torch.compiler.is_compiling() else _current.call
-        if call is None or call.refusal is not None or module not in call.levels:
+        call: Any = None if torch.compiler.is_compiling() else _current.call
+        is_ours = call is not None and module in call.levels
+        may_run_as_one = is_ours and call.refusal is None
+        if may_run_as_one and (outputs := call.run(module, args, kwargs)) is not None:
+            self._has_run_as_one = True
+            self.note_call()
+            return outputs
+        if is_ours and call.makes_masks:
+            call.mark_padding(args, kwargs)
+        if not may_run_as_one:
             if torch.compiler.is_compiling() or not self._has_run_as_one or not is_capturing():
                 return super().run(module, *args, **kwargs)
             # The caller's steps before its capture may never have started cuDNN, which cannot start within one.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
                 return super().run(module, *args, **kwargs)
-        if (outputs := call.run(module, args, kwargs)) is not None:
-            self._has_run_as_one = True
-            self.note_call()
-            return outputs
         if module not in call.resume_checkpoints():
             return super().run(module, *args, **kwargs)
         # Its `__call__` has let it pass without the checkpoint that it asks for, which takes no cache.

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewire.patching import state, unpadding
+from fusewire.patching import expert_padding, state, unpadding
 from fusewire.patching.match import libraries, sharding
 from fusewire.patching.match.blocks import CallKind, kind_of
-from fusewire.patching.rewrite.packed import Fetched, PackedPlan
+from fusewire.patching.rewrite.packed import ONLY_EXPERTS, Fetched, PackedPlan
 from fusewire.patching.stack_batch import Batch
 from fusewire.plan import recompute, replay
+from fusewire.plan.layout import Layout
 from fusewire.plan.packed_block import Binding, Run
 from fusewire.plan.recompute import Level
 from fusewire.runtime import backends
@@ -24,6 +25,9 @@ _RECOMPUTED = ("nothing", "their norms", "all but their attention", "everything"
 
 class StackCall:
     """Once there is a `refusal`, the remaining blocks run their usual plans."""
+
+    # Whether the blocks' masks are made in this call, from one of [batch, length].
+    makes_masks = False
 
     def __init__(
         self,
@@ -44,6 +48,9 @@ class StackCall:
         # Why nothing is replayed.
         self._launched: str | None = None
         self._ran: list[Run] = []
+        # For `mark_padding`: whether it has looked at all the blocks, and the layout that their experts follow.
+        self._has_read_experts = False
+        self._skipped: Layout | None = None
         # Quantising the weights for so few tokens would take longer than it saves.
         self.avoided_8_bits = False
         self._counts = graphs.counts.copy()
@@ -68,6 +75,29 @@ class StackCall:
             self.refusal = outcome
             return None
         return outcome
+
+    def mark_padding(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """If only their experts keep the blocks from running as one node, have those skip the padding."""
+        mask = kwargs.get("attention_mask")
+        if not (self.refusal or "").endswith(ONLY_EXPERTS) or type(mask) is not Tensor or not args:
+            return
+        if not self._has_read_experts:
+            self._has_read_experts, kind = True, kind_of(args, kwargs)
+            found = (_plan_of(block, kind) for block in self.levels)
+            refusal = next((each for each in found if isinstance(each, str) and not each.endswith(ONLY_EXPERTS)), None)
+            self._batch = self._new_batch(0, refusal)
+        layout = self._batch.layout(args[0], mask, True)
+        if not isinstance(layout, str) and layout.real < layout.batch * layout.length:
+            self._skipped = layout
+            if mask not in expert_padding.by_mask:
+                is_real = (layout.places >= 0)[:, None]
+                expert_padding.by_mask[mask] = expert_padding.Padding(is_real, bool(self._options.unpad))
+            if self._scoring is not None:
+                self._scoring.has_dropped_padding = True
+
+    def _new_batch(self, most_small: float, refusal: str | None = None) -> Batch:
+        scored = None if self._options.unpad or self._scoring is None else self._scoring.scored
+        return Batch(most_small, refusal or self._why_padded(), scored)
 
     def _run(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if unpadding.autograd_modes() != self._modes:
@@ -129,8 +159,7 @@ class StackCall:
             return _NOT_NEEDED
         if cache is not None and (self._checkpointed or not _is_fresh(cache)):
             return "it is given a cache that is not a new, plain one"
-        scored = None if self._options.unpad or self._scoring is None else self._scoring.scored
-        self._batch = Batch(most_small, self._why_padded(), scored)
+        self._batch = self._new_batch(most_small)
         if self._batch.why_padded is not None and has_mask and not self._recomputes:
             return _NOT_NEEDED
         # A block that mixes tokens in another way would read the zeros that the others leave.
@@ -172,8 +201,12 @@ class StackCall:
         if first is not None and first.layout.real < first.layout.batch * first.layout.length:
             positions = first.layout.batch * first.layout.length
             unpad = f"dropped {positions - first.layout.real} of {positions} positions"
+        elif self._skipped is not None:
+            positions = self._skipped.batch * self._skipped.length
+            unpad = f"the experts skipped {positions - self._skipped.real} of {positions} positions"
         else:
-            unpad = f"kept any padding: {reason}" if (reason := refusal or padded) else "found no padding"
+            reason = padded if self._has_read_experts and padded else refusal or padded
+            unpad = f"kept any padding: {reason}" if reason else "found no padding"
 
         if counts := self._graphs.counts - self._counts:
             graphs = ", ".join(f"{verb} {count} blocks" for verb, count in counts.items())

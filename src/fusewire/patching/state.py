@@ -37,6 +37,8 @@ class Fusion:
     # The last step in which it was called, and by segment why that call ran the module's own code.
     last_step = 0
     refusals: dict[int | None, str] = {}  # noqa: RUF012
+    # Whether that call had too few tokens to gain from 8 bits.
+    avoided_8_bits = False
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -123,7 +123,8 @@ class AddStep(Step):
         return needs_grad(metas, self.inputs)
 
     def forward(self, backend: Any, settings: Any, registers: list[Any]) -> tuple[()]:
-        registers[self.outputs[0]] = registers[self.inputs[0]] + registers[self.inputs[1]]
+        if registers[self.outputs[0]] is None:  # Or the MLP before it has written the sum.
+            registers[self.outputs[0]] = registers[self.inputs[0]] + registers[self.inputs[1]]
         return ()
 
     def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:

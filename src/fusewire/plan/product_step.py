@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusewire.kernels import Backend
+from fusewire.kernels.four_bit import Format, FourBitMatrix
 from fusewire.kernels.operands import Operand
 from fusewire.kernels.torch.dropout import draw_seed
 from fusewire.ops.mlp import MLP
@@ -16,7 +17,6 @@ from fusewire.ops.products import Settings, refuse_higher_order, weights_of
 from fusewire.ops.projections import PROJECTIONS
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
 from fusewire.quant import recipe
-from fusewire.quant.four_bit import Format, FourBitMatrix
 from fusewire.quant.weight import Adapter, Weight
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.tensors import as_rows, in_dtype
@@ -102,6 +102,9 @@ class ProductStep(Step):
     halves: tuple[int, ...] = ()
     # For each layer in 4 bits: the place of its format among the scalars, then the four registers of its scales.
     four_bit: tuple[tuple[int, ...], ...] = ()
+
+    # Where only a residual add reads an MLP's output: the registers of its other term and of its sum.
+    add: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         self._scales = tuple(register for layer in self.four_bit for register in layer[1:])
@@ -199,8 +202,11 @@ class ProductStep(Step):
             # Two words each, so that every seed is aligned as the kernels were compiled for.
             registers[self.carried[0]] = seeds = draw_seed(x.device, 2 * len(low_ranks)).view(-1, 2)[:, :1]
         weights = self._weights(settings, parameters, seeds, low_ranks)
-        outputs, saved = self.operator.fwd(backend, products, operand, weights)
-        for register, y, shape in zip(self.outputs, outputs, settings.output_shapes, strict=True):
+        # Our GEMM on a GPU adds it at almost no cost.
+        residual = registers[self.add[0]] if backend.NAME == "triton" and not settings.formats else None
+        targets, more = (self.outputs, ()) if residual is None else (self.add[1:], (as_rows(residual),))
+        outputs, saved = self.operator.fwd(backend, products, operand, weights, *more)
+        for register, y, shape in zip(targets, outputs, settings.output_shapes, strict=True):
             # A view could not be changed in place by whoever reads it.
             registers[register] = y if y is None else y.resize_(shape)
         for register, dtype in zip(self.outputs, settings.output_dtypes, strict=True) if settings.formats else ():
@@ -226,7 +232,7 @@ class ProductStep(Step):
             x = parameters[0].new_zeros(settings.input_shape, dtype=products.dtype) if x is None else x
             dx, *found = self.operator.formula_gradients(
                 products.kind,
-                (x, *[tensor for w in weights for tensor in (w.dense(products.dtype), *w[1:4])]),
+                (x, *[tensor for w in weights for tensor in (w.dense(backend, products.dtype), *w[1:4])]),
                 settings.scales,
                 settings.needs,
                 dys,

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewire.kernels import Backend
+from fusewire.kernels import Backend, cuda
 from fusewire.kernels import torch as reference
+from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.kernels.operands import FP8, Operand, QuantizedTensor
 from fusewire.quant import wide
-from fusewire.quant.four_bit import FourBitMatrix
 from fusewire.quant.recipe import Recipe
 from fusewire.runtime.tensors import Tensors, in_dtype, is_transposed
 
@@ -62,9 +62,10 @@ class Weight(NamedTuple):
     scale: float = 1.0
     adapter: Adapter = Adapter()
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        """The matrix as a tensor. One in 4 bits is expanded to `dtype`."""
-        return self.matrix.dense(dtype) if type(self.matrix) is FourBitMatrix else self.matrix
+    def dense(self, backend: Backend, dtype: torch.dtype) -> Tensor:
+        """The matrix as a tensor of `dtype`."""
+        matrix = self.matrix
+        return backend.expand(matrix, dtype) if type(matrix) is FourBitMatrix else in_dtype(matrix, dtype)
 
     def formula(self, x: Tensor) -> Tensor:
         """The layer in plain operations, without quantising."""
@@ -92,24 +93,32 @@ class Weight(NamedTuple):
         )
 
     def for_fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> Factor:
-        matrix, low_rank, addend = self.dense(dtype), None, None
+        matrix, low_rank, addend = self.matrix, None, None
         if self.lora_a is not None:
             # The large product adds to the adapter's. The other way round, the adapter would also read the output.
             low_rank = self._low_rank(backend, x.wide)
             addend = in_dtype(F.linear(low_rank, in_dtype(self.lora_b, low_rank.dtype)), dtype)
         if x.quantized is None:
-            return Factor(in_dtype(matrix, dtype), addend, None, low_rank)
-        # An amax per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
+            return Factor(self.dense(backend, dtype), addend, None, low_rank)
         format = x.quantized.values.dtype
-        matrix8 = quantize_matrix(backend, matrix, format, by_row=format is FP8 and matrix.is_contiguous())
+        if type(matrix) is FourBitMatrix:
+            matrix8 = backend.requantize(matrix, dtype, format, False)
+        else:  # An amax per row takes one pass, where one for all takes two. SwitchBack prescribes the latter for int8.
+            matrix8 = quantize_matrix(backend, matrix, format, by_row=format is FP8 and matrix.is_contiguous())
         return Factor(matrix8, addend, matrix8.amax, low_rank)
 
-    def fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> tuple[Tensor, Any, Any]:
-        """The output, then for backward: the matrix's amax if it was quantised, and the adapter's low-rank values."""
+    def fprop(
+        self, backend: Backend, x: Operand, dtype: torch.dtype, residual: Tensor | None = None
+    ) -> tuple[Tensor, Any, Any]:
+        """The output plus any `residual`, then what backward needs: the matrix's amax and the low-rank values."""
         (matrix, addend, amax, low_rank), bias = self.for_fprop(backend, x, dtype), self.bias
+        if residual is not None and addend is None and wide.adds_residual(backend, x, dtype, residual):
+            return cuda.residual_product(x.narrowest, matrix, dtype, bias, residual), amax, low_rank
         if x.quantized is not None:
-            return backend.product(x.quantized, matrix, dtype, bias, addend), amax, low_rank
-        return wide.product(backend, x.wide, matrix, bias, addend), None, low_rank
+            y = backend.product(x.quantized, matrix, dtype, bias, addend)
+        else:
+            y = wide.product(backend, x.wide, matrix, bias, addend)
+        return y if residual is None else y + residual, amax, low_rank
 
     def incoming(
         self, backend: Backend, recipe: Recipe, dy: Tensor, need_input: bool, needs: Needs
@@ -147,10 +156,13 @@ class Weight(NamedTuple):
                 addend = torch.mm(dlow_rank, lora_a) if addend is None else addend.addmm_(dlow_rank, lora_a)
             addend = in_dtype(addend, dtype)
         if dy.quantized is None:
-            return Factor(in_dtype(self.dense(dtype), dtype).t(), addend)
+            return Factor(self.dense(backend, dtype).t(), addend)
+        format = dy.quantized.values.dtype
+        if type(self.matrix) is FourBitMatrix:
+            return Factor(backend.requantize(self.matrix, dtype, format, True), addend)
         if amax is not None and amax.shape[0] != 1:
             amax = amax.amax(0, keepdim=True) if amax.shape[0] else None
-        return Factor(quantize_matrix(backend, self.dense(dtype).t(), dy.quantized.values.dtype, by_row, amax), addend)
+        return Factor(quantize_matrix(backend, self.matrix.t(), format, by_row, amax), addend)
 
     def dgrad(
         self,

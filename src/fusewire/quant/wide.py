@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.kernels import Backend, cuda
+from fusewire.kernels.operands import MOST_FAST_FP8_TERMS, Operand
 from fusewire.runtime import warmup
 from fusewire.runtime.devices import has_wide_products
 from fusewire.runtime.tensors import in_dtype
@@ -27,6 +28,14 @@ def _on_hopper(x: Tensor, pays: bool, kind: Hashable, work: Callable[[], Tensor]
 
 def _may_pay(backend: Backend, x: Tensor, width: int) -> bool:
     return x.shape[1] * width >= cuda.LEAST_MATRIX and backend.NAME == "triton" and cuda.serves(x, x.dtype, width)
+
+
+def adds_residual(backend: Backend, x: Operand, dtype: torch.dtype, residual: Tensor) -> bool:
+    """Whether the product of these rows adds this residual in its epilogue."""
+    rows = x.wide if x.quantized is None else x.quantized.values
+    if backend.NAME != "triton" or residual.dtype not in (dtype, torch.float32) or rows.shape[1] > MOST_FAST_FP8_TERMS:
+        return False
+    return rows.shape[1] * residual.shape[1] >= cuda.LEAST_MATRIX and cuda.serves(rows, dtype, residual.shape[1])
 
 
 def product(

@@ -10,13 +10,14 @@ from fusewire.kernels.cpu.experts import (
     grouped_product,
     grouped_product8,
 )
-from fusewire.kernels.cpu.formats import dequantize, quantize_tensor, scaled
+from fusewire.kernels.cpu.formats import dequantize, quantize_tensor, requantize, scaled
 from fusewire.kernels.cpu.loss import softmax
 from fusewire.kernels.cpu.multi_tensor import adamw, clip, measure, update_scale, zero_if
 from fusewire.kernels.cpu.norm import modulated_norm_bwd, modulated_norm_fwd, norm_bwd, norm_fwd
 from fusewire.kernels.cpu.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.cpu.products import dact_product, linear_activation, product
 from fusewire.kernels.cpu.rope import rope_bwd, rope_fwd
+from fusewire.kernels.four_bit import expand
 from fusewire.kernels.torch.experts import grouped_outer8
 from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import gate_and_keep, kept_gate_backward, outer_product

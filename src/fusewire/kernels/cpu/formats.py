@@ -1,10 +1,12 @@
 """Whole matrices into 8 bits and back, on the C++ kernels."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
+from fusewire.kernels import four_bit
 from fusewire.kernels.operands import FP8, FULL_SCALE, QuantizedTensor
 from fusewire.kernels.torch import linear as reference
 from fusewire.runtime import native
@@ -36,3 +38,6 @@ def scaled(matrix: Tensor, factors: Tensor | None, dtype: torch.dtype, unit: flo
 
 def dequantize(matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tensor:
     return scaled(matrix.values, matrix.amax.contiguous(), dtype, 1 / FULL_SCALE[matrix.values.dtype], width)
+
+
+requantize = functools.partial(four_bit.requantize, quantize_tensor)

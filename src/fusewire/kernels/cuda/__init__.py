@@ -2,4 +2,4 @@
 
 from fusewire.kernels.cuda.availability import LEAST_MATRIX, outer_pays, problem, product_pays, serves
 from fusewire.kernels.cuda.configs import MOST_ROWS
-from fusewire.kernels.cuda.products import activation, gradient, outer, product, result_for
+from fusewire.kernels.cuda.products import activation, gradient, outer, product, residual_product, result_for

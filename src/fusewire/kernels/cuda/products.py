@@ -66,6 +66,14 @@ def product(
     return out
 
 
+def residual_product(x: Matrix, matrix: Matrix, dtype: torch.dtype, bias: Tensor | None, residual: Tensor) -> Tensor:
+    """`x @ matrix.T + bias + residual`, in the dtype of the residual, which stays as it is."""
+    out = result_for(x, residual.shape[1], residual.dtype)
+    epilogue = Epilogue((out,), biases=_biases((bias,), dtype), addends=(_aligned(residual),))
+    run_gemm(_aligned(x), _halves((matrix,)), dtype, epilogue)
+    return out
+
+
 def outer(a: Tensor, b: Tensor, out: Tensor, adds: bool = False, ends: Tensor | None = None) -> Tensor:
     """Fill the contiguous `out` with `a.T @ b`, or add that to it. With `ends` it has a matrix for each expert."""
     rows = out.view(-1, b.shape[1])

@@ -1,5 +1,6 @@
 """The reference back end: the formulas in plain PyTorch, which are the specification and the fallback."""
 
+from fusewire.kernels.four_bit import expand
 from fusewire.kernels.torch.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.torch.experts import (
     combine_rows,
@@ -22,6 +23,7 @@ from fusewire.kernels.torch.linear import (
     outer_product,
     product,
     quantize_tensor,
+    requantize,
 )
 from fusewire.kernels.torch.loss import scaled, softmax
 from fusewire.kernels.torch.multi_tensor import adamw, clip, measure, update_scale, zero_if

@@ -1,9 +1,12 @@
 """Products and activations in plain PyTorch: the specification of every 8-bit step, and its emulation on any device."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewire.kernels import four_bit
 from fusewire.kernels.operands import (
     EXPONENT_BITS,
     FP8,
@@ -167,3 +170,6 @@ def dact_product(
 ) -> tuple[Tensor, Tensor | None]:
     da = dy @ weight * dact
     return da, None if bias is None else da.sum(0, dtype=widened(da)).to(bias.dtype)
+
+
+requantize = functools.partial(four_bit.requantize, quantize_tensor)

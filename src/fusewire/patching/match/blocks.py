@@ -5,7 +5,8 @@ import inspect
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from fusewire.patching.match import libraries
+from fusewire.patching import state
+from fusewire.patching.match import libraries, sharding
 from fusewire.patching.match.calls import Arguments
 from fusewire.patching.match.graph import Items, Known, Node, Present, Value, literal
 from fusewire.patching.match.modules import ModuleReader
@@ -18,6 +19,11 @@ _UNDERSTOOD = ("dropout", "scaling", "is_causal")
 def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallKind:
     given: Any = (*enumerate(args), *kwargs.items())
     return tuple([(key, value if value is None or type(value) is bool else type(value)) for key, value in given])
+
+
+def _is_sparse_mlp(module: Any) -> bool:
+    is_watched = (sharding.has_users_hooks(each) or state.has_foreign_forward(each) for each in module.modules())
+    return libraries.routes_each_token(module) and not any(is_watched)
 
 
 class Attention(NamedTuple):
@@ -89,6 +95,16 @@ class BlockReader(ModuleReader):
         if libraries.is_sdpa(function):
             return self._attention(self.pin(callee), arguments)
         return super().understand(callee, arguments)
+
+    def call(self, callee: Value, arguments: Arguments) -> Value:
+        module: Any = getattr(callee, "value", None)
+        if isinstance(callee, Known) and "experts" in getattr(module, "_modules", ()) and arguments.are(1):
+            is_sparse = _is_sparse_mlp(module)
+            test = f"{self.constant(_is_sparse_mlp)}({callee.again}) is {is_sparse}"
+            self.guard(test, f"{callee.path} has been hooked or replaced", required=is_sparse)
+            if is_sparse:
+                return self.emit("experts", arguments.code, *arguments.positional)
+        return super().call(callee, arguments)
 
     def _attention(self, function: FunctionType, arguments: Arguments) -> Value:
         code = function.__code__

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewire.quant.four_bit import Format
+from fusewire.kernels.four_bit import Format
 
 
 def is_one(module: nn.Module) -> bool:

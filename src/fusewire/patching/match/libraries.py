@@ -106,6 +106,13 @@ def experts_interface_of(module: nn.Module) -> Any:
     return inspect.getclosurevars(forward).nonlocals["experts_interface"] if is_wrapper else None
 
 
+def routes_each_token(module: nn.Module) -> bool:
+    """One of transformers' sparse MLPs, as it comes. Generation needs them to treat each token on its own."""
+    inside = list(module.modules())
+    is_known = all(type(each).__module__.startswith(("transformers.", "torch.nn.", "peft.")) for each in inside)
+    return is_known and any(experts_interface_of(each) is not None for each in inside)
+
+
 def groups_experts(function: object) -> bool:
     """transformers' implementations that compute a mixture of experts from the layer's weights and flags alone."""
     return any(_is(function, "transformers", f"{name}_experts_forward") for name in ("grouped_mm", "auto"))

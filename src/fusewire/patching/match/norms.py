@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,9 +41,13 @@ def may_be_one(module: nn.Module) -> bool:
 
 
 def has_gate(module: nn.Module) -> bool:
-    """Whether its forward's second argument is called a gate."""
-    code = getattr(type(module).forward, "__code__", None)
-    return code is not None and code.co_varnames[2 : code.co_argcount] == ("gate",)
+    """Whether its forward needs a second argument, and calls it a gate."""
+    forward = type(module).forward
+    return isinstance(forward, FunctionType) and not forward.__defaults__ and _arguments(forward)[2:] == ("gate",)
+
+
+def _arguments(function: FunctionType) -> tuple[str, ...]:
+    return function.__code__.co_varnames[: function.__code__.co_argcount]
 
 
 @functools.lru_cache(maxsize=256)

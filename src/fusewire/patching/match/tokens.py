@@ -105,7 +105,9 @@ class TokenProof:
             is_rowwise = not formula or (formula.axis is None and len(formula.shape or [0]) == 1 and formula.eps > 0)
             fits = is_rowwise and len(tensors) == min(len(node.args), 2)
         else:
-            fits = (node.op == "dropout" and len(tensors) == 1) or (is_plain_add(node) and len(tensors) == 2)
+            fits = (node.op in ("dropout", "experts") and len(tensors) == 1) or (
+                is_plain_add(node) and len(tensors) == 2
+            )
         return [_tensor(*x.shape) for _ in node.targets] if fits and are_alike else None
 
     def _move(self, node: Node) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from fusewire.patching import expert_padding
 from fusewire.patching.match import libraries
 from fusewire.patching.match.calls import FUSABLE
 from fusewire.patching.match.graph import Node, Unreadable, Uses, walk, without_dead_code
@@ -61,7 +62,9 @@ def _made(module: nn.Module) -> BlockPlan:
 
     fits, forward = reader.compiled_guards(), None
     if writer.fused:
-        forward = redecorated(outermost, planned if libraries.only_checkpoints(outermost) else guarded)
+        inner = planned if libraries.only_checkpoints(outermost) else guarded
+        has_experts = any(libraries.experts_interface_of(each) is not None for each in module.modules())
+        forward = redecorated(outermost, expert_padding.skipping(inner) if has_experts else inner)
     keywords = tuple(reader.renamed_keywords)
     return BlockPlan(
         fits, failure, forward, keywords, tuple(writer.fused), reader.notes, reader.is_hindered, reader.leaf_inputs

@@ -18,6 +18,8 @@ from fusewire.patching.rewrite.segments import SegmentBuilder
 from fusewire.plan.packed_block import PackedBlock
 
 _MOST_PLANS = 64
+# The refusal of a block that is known to treat each token on its own, outside its attention.
+ONLY_EXPERTS = "its experts' router runs its own code"
 
 
 class Fetched(NamedTuple):
@@ -95,6 +97,10 @@ def _made(reader: BlockReader, kind: CallKind) -> tuple[Any, ...]:
     proof = TokenProof(reader, reader.root.value, in_order(Matcher(nodes[:-1], uses, reader).fused()), uses)
     if not proof.is_like_input(y.code):
         raise Refused("its output does not have the shape of its input")
+    if any(step.op == "experts" for step in proof.steps):
+        mask = getattr(uses.producer.get(attention.mask), "code", attention.mask)
+        is_usual = mask.endswith(("None", "= kwargs['attention_mask']")) and not isinstance(result, Items)
+        raise Refused(ONLY_EXPERTS if is_usual else "it has experts, and an unusual mask or result")
 
     results = [y.code, *[value.code for update in updates for value in update.args]]
     normalized = {step.args[0].code for step in proof.steps if step.op == "norm" and len(step.args) == 1}

@@ -47,6 +47,7 @@ class SegmentBuilder:
         self.tensors: dict[int, str] = {}
         self.scalars, self.modules = ["None"], ["None"]
         steps = [step for part in node.parts for step in self._steps(part)]
+        self._join_adds(steps)
         kept = {register for step in steps for register in step.kept}
         # What is changed in place is handed over, or taken, as a copy.
         self.copied = [name for name, register in self._registers.items() if name in self._changed and register in kept]
@@ -56,6 +57,15 @@ class SegmentBuilder:
         self.segment = Segment(
             steps, self._count, list(self.tensors), [self._registers[name] for name in results], differentiates_twice
         )
+
+    def _join_adds(self, steps: list[Step]) -> None:
+        """Tell each MLP of the add that alone reads its output."""
+        results = {self._registers[name] for name in self._results}
+        for mlp in (step for step in steps if isinstance(step, ProductStep) and step.kind is not None):
+            (y,) = mlp.outputs
+            readers = [step for step in steps for register in step.inputs if register == y]
+            if y not in results and len(readers) == 1 and isinstance(readers[0], AddStep):
+                mlp.add = next(term for term in readers[0].inputs if term != y), readers[0].outputs[0]
 
     def _register(self, name: str | None = None) -> int:
         self._count += 1

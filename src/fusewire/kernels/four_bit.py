@@ -1,9 +1,12 @@
 """A frozen matrix in bitsandbytes' 4-bit format, as it is stored."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from fusewire.kernels.operands import QuantizedTensor
 
 
 class Format(NamedTuple):
@@ -38,15 +41,27 @@ class FourBitMatrix(NamedTuple):
         outputs, inputs = self.format.shape
         return outputs // (1 if self.half is None else 2), inputs
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        """By bitsandbytes' own kernels, so that the values are the ones that it computes with."""
-        format, scales, kernels = self.format, self.scales, torch.ops.bitsandbytes
-        if format.scale_block:
-            scales = kernels.dequantize_blockwise(
-                scales, self.outer_scales, self.code, format.scale_block, torch.float32
-            )
-            scales += self.offset
-        first = dtype if format.dtype is torch.float32 else format.dtype
-        values = self.values.view(-1, 1)
-        matrix = kernels.dequantize_4bit(values, scales, format.block, format.kind, format.shape, first).to(dtype)
-        return matrix if self.half is None else matrix.chunk(2)[self.half]
+
+def expand(matrix: FourBitMatrix, dtype: torch.dtype) -> Tensor:
+    """By bitsandbytes' own kernels, which define the values."""
+    format, scales, kernels = matrix.format, matrix.scales, torch.ops.bitsandbytes
+    if format.scale_block:
+        scales = kernels.dequantize_blockwise(
+            scales, matrix.outer_scales, matrix.code, format.scale_block, torch.float32
+        )
+        scales += matrix.offset
+    first = dtype if format.dtype is torch.float32 else format.dtype
+    whole = kernels.dequantize_4bit(matrix.values.view(-1, 1), scales, format.block, format.kind, format.shape, first)
+    return (whole if matrix.half is None else whole.chunk(2)[matrix.half]).to(dtype)
+
+
+def requantize(
+    quantize_tensor: Callable[..., QuantizedTensor],
+    matrix: FourBitMatrix,
+    dtype: torch.dtype,
+    format: torch.dtype,
+    transposes: bool,
+) -> QuantizedTensor:
+    """`Backend.requantize` in two passes."""
+    expanded = expand(matrix, dtype)
+    return quantize_tensor(expanded.t() if transposes else expanded, format)
