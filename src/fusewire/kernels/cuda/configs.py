@@ -47,6 +47,8 @@ class Config(NamedTuple):
     evicts: bool = False
     # Whether warp groups that take turns have a workspace each, so that their epilogues may run at the same time.
     overlaps: bool = False
+    # Whether the epilogue is a loop over its pieces. Written out, a long one does not fit the instruction cache.
+    rolls: bool = False
 
     @property
     def cluster(self) -> int:
