@@ -13,32 +13,36 @@ import json
 import multiprocessing
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import scipy.stats
 import torch
 
-from fusewire.bench import data, machine, models, training
+import fusewire as fw
+from fusewire.bench import course, data, machine, models
 from fusewire.bench.models import Recipe
 from fusewire.bench.reports import formats
 from fusewire.bench.reports.tables import Table
-from fusewire.bench.results import OURS
+
+
+class Run(NamedTuple):
+    precision: str | None = None
+    is_patched: bool = True
+
 
 BASELINE = "bfloat16"
-# Each run's contender and precision. The unpatched one differs from the baseline by rounding alone.
+# The unpatched run differs from the baseline by rounding alone, so it shows what the study can resolve.
 RUNS = {
-    BASELINE: (OURS, None),
-    "bfloat16, unpatched": ("eager", None),
-    **{precision: (OURS, precision) for precision in ("int8", "fp8", "fp8-all")},
+    BASELINE: Run(),
+    **{precision: Run(precision) for precision in ("int8", "fp8", "fp8-all")},
+    "bfloat16, unpatched": Run(is_patched=False),
 }
 _LLAMA = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 8}
-_SHARED: dict[str, Any] = {"autocast": torch.bfloat16, "quantize_small": True}
 SETTINGS = {
-    "from scratch": Recipe(
-        "Llama", "llama", 32, 256, _LLAMA | {"vocab_size": 4096}, learning_rate=3e-4, steps=500, **_SHARED
-    ),
-    "fine-tuning": Recipe("Pythia", "EleutherAI/pythia-31m", 16, 256, learning_rate=5e-5, steps=300, **_SHARED),
+    "from scratch": Recipe("Llama", "llama", 32, 256, _LLAMA | {"vocab_size": 4096}, learning_rate=3e-4, steps=500),
+    "fine-tuning": Recipe("SmolLM2", "HuggingFaceTB/SmolLM2-135M", 8, 512, learning_rate=1e-4, steps=100),
 }
+_HELD_OUT_BATCHES = 8
 
 
 @functools.cache
@@ -47,19 +51,35 @@ def _batches(recipe: Recipe) -> Any:
     return data.batches_for(recipe, models.load_config(recipe), None)
 
 
-def train(recipe: Recipe, run: str, seed: int, device: torch.device) -> dict[str, Any]:
-    """The seed decides the order of the batches, and any random weights. The held-out batches are always the same."""
-    batches, (contender, precision) = _batches(recipe), RUNS[run]
+def train(recipe: Recipe, run: Run, seed: int, device: torch.device) -> dict[str, Any]:
+    """The seed decides the batches, and any random weights. The held-out batches are always the same."""
 
-    def batch(step: int, device: torch.device) -> Any:
-        return batches(step if step < 0 else step + seed * recipe.steps, device)
+    def loss_at(step: int) -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16):
+            return model(**batches(step, device)).loss
 
-    seeded = dataclasses.replace(recipe, seed=seed)
-    found = training.train(contender, seeded, batch, device, precision, lambda loss: None)  # type: ignore[arg-type]
-    if bool(precision) != bool(found["layers_in_8_bits"]):
-        raise RuntimeError(f"the run {run!r} had {found['layers_in_8_bits']} layers in 8 bits")
-    kept = {name: found[name] for name in ("held_out_loss", "layers_in_8_bits")}
-    return kept | {"first_loss": found["losses"][0], "device": machine.describe(device)["device"]}
+    def held_out_loss() -> float:
+        with torch.no_grad():
+            return torch.stack([loss_at(-1 - index) for index in range(_HELD_OUT_BATCHES)]).mean().item()
+
+    batches, model = _batches(recipe), models.build(dataclasses.replace(recipe, seed=seed), device)
+    if run.is_patched:
+        fw.patch(model, precision=run.precision, quantize_small=True)
+    optimizer = fw.optim.AdamW(model.parameters(), recipe.learning_rate, (0.9, 0.95), max_grad_norm=1.0)
+    for step in range(recipe.steps):
+        optimizer.param_groups[0]["lr"] = recipe.learning_rate * course.rate_factor(step, recipe.steps)
+        loss_at(seed * recipe.steps + step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    report = fw.explain(model)
+    layers = sum(label == f"linear ({run.precision})" for label in report.fused.values())
+    if report.stepped_aside or bool(run.precision) != bool(layers):
+        raise RuntimeError(f"the model did not train as {run} asks:\n{report}")
+    model.eval()
+    as_trained = held_out_loss()
+    fw.unpatch(model)
+    losses = {"in_16_bits": held_out_loss(), "as_trained": as_trained}
+    return losses | {"layers_in_8_bits": layers, "device": machine.describe(device)["device"]}
 
 
 def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.device, pool: Any) -> dict[str, Any]:
@@ -69,7 +89,7 @@ def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.dev
         raise SystemExit(f"{path} holds a study with other settings: name another file")
     done = {(each["seed"], each["setting"], each["run"]) for each in results["runs"]}
     waiting = {
-        pool.submit(train, settings[setting], run, seed, device): {"setting": setting, "run": run, "seed": seed}
+        pool.submit(train, settings[setting], RUNS[run], seed, device): {"setting": setting, "run": run, "seed": seed}
         for seed, setting, run in itertools.product(range(seeds), settings, RUNS)
         if (seed, setting, run) not in done
     }
@@ -82,9 +102,9 @@ def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.dev
     return results
 
 
-def differences(runs: list[dict[str, Any]], setting: str, run: str) -> list[float]:
+def differences(runs: list[dict[str, Any]], setting: str, run: str, measure: str) -> list[float]:
     """For each seed that has both, the run's held-out loss over the baseline's, less 1."""
-    losses = {(each["run"], each["seed"]): each["held_out_loss"] for each in runs if each["setting"] == setting}
+    losses = {(each["run"], each["seed"]): each[measure] for each in runs if each["setting"] == setting}
     pairs = ((loss, losses.get((BASELINE, seed))) for (name, seed), loss in losses.items() if name == run)
     return [loss / baseline - 1 for loss, baseline in pairs if baseline]
 
@@ -98,11 +118,13 @@ def interval(samples: list[float]) -> tuple[float, float]:
 def table(results: dict[str, Any]) -> str:
     lines = []
     for setting, run in itertools.product(results["settings"], list(RUNS)[1:]):
-        if len(found := differences(results["runs"], setting, run)) > 1:
-            figures = [f"{value:+.3%}" for value in (statistics.fmean(found), *interval(found), max(found, key=abs))]
-            lines.append([setting, run, str(len(found)), figures[0], " to ".join(figures[1:3]), figures[3]])
-    header = ["setting", "run", "seeds", "mean", "95% interval", "furthest seed"]
-    return formats.markdown([Table("Held-out loss against bfloat16's of the same seed", header, lines, [])])
+        found = [differences(results["runs"], setting, run, measure) for measure in ("in_16_bits", "as_trained")]
+        if len(found[0]) > 1:
+            cells = ["{:+.2%} ({:+.2%} to {:+.2%})".format(statistics.fmean(each), *interval(each)) for each in found]
+            lines.append([setting, run, str(len(found[0])), *cells])
+    header = ["setting", "run", "seeds", "evaluated in bfloat16", "evaluated as trained"]
+    title = "Held-out loss against bfloat16's of the same seed: the mean, and its 95% interval"
+    return formats.markdown([Table(title, header, lines, [])])
 
 
 if __name__ == "__main__":

@@ -14,8 +14,10 @@ from fusewire import kernels
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
 from fusewire.kernels.experts import Gate
+from fusewire.kernels.four_bit import Format, FourBitMatrix
 from fusewire.kernels.operands import QuantizedTensor
 from fusewire.kernels.triton.gemm import grouped
+from fusewire.kernels.triton.quantize import four_bit
 from fusewire.ops import moe
 from fusewire.runtime import backends, devices
 from fusewire.runtime.launch import Launch
@@ -112,6 +114,22 @@ def compile_experts():
     grouped._zero(0, 4, (weights[0], index.int()), 64)
 
 
+def compile_four_bits():
+    triton_backend, scales = kernels.load("triton"), torch.zeros(4096)
+    format = Format((512, 1024), "nf4", 64, 256, torch.float16, None)
+    matrix = FourBitMatrix(format, torch.zeros(2**18, dtype=torch.uint8), scales.byte(), scales, scales, scales)
+    with mock.patch.object(four_bit, "_table", return_value=scales):
+        triton_backend.expand(matrix, torch.float16)
+        for transposes in (False, True):
+            triton_backend.requantize(matrix, torch.float16, torch.int8, transposes)
+
+
+def compile_modulation():
+    triton_backend, x = kernels.load("triton"), torch.zeros(2, 70, 1152, dtype=torch.float16)
+    triton_backend.modulated_norm_fwd(x, x[:, 0], x[:, 1], True, 1e-6, x.dtype)
+    triton_backend.modulated_norm_bwd(x, x, x[:, 0], x[:, 1], True, 1e-6)
+
+
 def compile_narrow_fp8():
     """ptxas has crashed on these."""
     for width in (1, 7):
@@ -150,6 +168,8 @@ def main(name, cases="all"):
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
         jobs["the options"] = compile_options
+    if everything or name in ("sm_75", "sm_90"):
+        jobs["4 bits"], jobs["modulation"] = compile_four_bits, compile_modulation
     if has_fp8 and (everything or name == "sm_90"):
         jobs["narrow fp8"] = compile_narrow_fp8
     with compiling_for(name) as compiled:

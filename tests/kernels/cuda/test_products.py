@@ -1,0 +1,106 @@
+"""What Hopper's GEMM does that no single operator shows: residuals, sums over rows, fp8 blocks and whole blocks."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusewire as fw
+from fusewire.bench import accuracy
+from fusewire.kernels import cuda
+from fusewire.kernels import torch as reference
+from fusewire.kernels.cuda import availability, products
+from fusewire.kernels.operands import AMAX_BLOCK, FP8, FULL_SCALE, QuantizedTensor
+from tests.support import models, padding
+
+
+def random(hopper, *shape, dtype=torch.float16):
+    return torch.randn(shape, device=hopper.device).to(dtype)
+
+
+def in_float64(matrix):
+    if not isinstance(matrix, QuantizedTensor):
+        return matrix.double()
+    values, amax = matrix
+    amax = amax[:, None] if amax.ndim == 1 else amax.T.repeat_interleave(AMAX_BLOCK, 1)[:, : values.shape[1]]
+    return values.double() * amax / FULL_SCALE[values.dtype]
+
+
+def quantized(matrix, format):
+    return reference.activate("identity", matrix, None, format).quantized
+
+
+@pytest.mark.parametrize("format", [None, torch.int8, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.slow(when=lambda format, dtype: format is not None or dtype is torch.float16)
+def test_a_residual_is_added_in_its_own_dtype(format, dtype, hopper):
+    x, matrix, bias = random(hopper, 270, 144), random(hopper, 208, 144) / 12, random(hopper, 208)
+    x, matrix = (quantized(each, format) if format else each for each in (x, matrix))
+    residual = 8 * random(hopper, 270, 208, dtype=dtype)
+    before = residual.clone()
+    found = cuda.residual_product(x, matrix, torch.float16, bias, residual)
+    expected = F.linear(in_float64(x), in_float64(matrix), bias.double()) + residual
+    assert accuracy.relative_error(found, expected) < (4e-4 if dtype is torch.float16 else 1e-4 if format else 1e-6)
+    assert found.dtype is dtype
+    assert torch.equal(residual, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_sum_over_rows_in_float32(adds, hopper):
+    a, b, total = random(hopper, 333, 136), random(hopper, 333, 264), random(hopper, 136, 264, dtype=torch.float32)
+    expected = a.double().T @ b.double() + total * adds
+    assert accuracy.relative_error(cuda.outer(a, b, total, adds), expected) < 2e-6
+
+
+@pytest.mark.slow
+def test_each_expert_sums_its_own_rows_and_one_without_any_gets_zeros(hopper):
+    a, b, counts = random(hopper, 300, 136), random(hopper, 300, 72), [0, 1, 129, 0, 150, 0]
+    a[sum(counts) :] = b[sum(counts) :] = torch.nan
+    ends = torch.tensor(counts, device=hopper.device).cumsum(0).int()
+    found = cuda.outer(a, b, a.new_full((len(counts), 136, 72), torch.nan), ends=ends)
+    pairs = zip(*(each[: sum(counts)].double().split(counts) for each in (a, b)), strict=True)
+    torch.testing.assert_close(found.double(), torch.stack([x.T @ y for x, y in pairs]), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_fp8_results_have_an_amax_for_each_block_and_the_next_product_reads_them(hopper):
+    x, down = quantized(random(hopper, 200, 80), FP8), quantized(random(hopper, 72, 400), FP8)
+    # The last blocks lie so far below the first that one amax for the row would flush them to zero.
+    sizes = 2.0 ** (-3 * (torch.arange(400, device=hopper.device)[:, None] // AMAX_BLOCK))
+    halves = [quantized(random(hopper, 400, 80) * sizes / 9, FP8) for _ in range(2)]
+    outputs = [cuda.result_for(x, 400, FP8) for _ in range(3)]
+    cuda.activation("silu", x, halves, torch.bfloat16, outputs)
+    gate, up = (F.linear(in_float64(x), in_float64(half)) for half in halves)
+    for found, expected in zip(outputs, (gate, up, F.silu(gate) * up), strict=True):
+        blocks = zip(in_float64(found).split(AMAX_BLOCK, 1), expected.split(AMAX_BLOCK, 1), strict=True)
+        assert max(accuracy.relative_error(*pair) for pair in blocks) < 0.03
+    expected = F.linear(in_float64(outputs[2]), in_float64(down))
+    assert accuracy.relative_error(cuda.product(outputs[2], down, torch.bfloat16), expected) < 3e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "vit"])
+def test_a_model_whose_every_product_pays(family, hopper, monkeypatch):
+    monkeypatch.setattr(cuda, "LEAST_MATRIX", 0)
+    for name in ("_LEAST_WORK", "_LEAST_SHARE"):
+        monkeypatch.setattr(availability, name, 0)
+    kinds, run_gemm = set(), products.run_gemm
+
+    def watched(a, halves, dtype, epilogue, ends=None):
+        kinds.add(epilogue.formula if a.stride(1) == 1 else "outer")
+        kinds.update("residual" for addend in epilogue.addends if addend is not None and addend.dtype is torch.float32)
+        return run_gemm(a, halves, dtype, epilogue, ends)
+
+    def gradients(model, autocast=True):
+        with torch.autocast(hopper.device, torch.float16, enabled=autocast):
+            return padding.flat(models.loss_and_gradients(model, batch))
+
+    monkeypatch.setattr(products, "run_gemm", watched)
+    plain, batch = models.language_model(family).to(hopper.device), models.batch_for(family, hopper.device)
+    patched, exact = fw.patch(copy.deepcopy(plain), graphs=False), gradients(plain, False)
+    found, expected = (accuracy.relative_error(gradients(model), exact) for model in (patched, plain))
+    assert found < 2 * expected
+    assert kinds >= {"plain", "outer", "activation", "gradient"}
+    assert "residual" in kinds or family != "llama"

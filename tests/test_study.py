@@ -1,0 +1,44 @@
+"""The study of how well 8 bits learn: its pairing, its intervals, and that it resumes."""
+
+import concurrent.futures
+import dataclasses
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+from fusewire.bench.models import Recipe
+from tools import study_precision as study
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY = Recipe("tiny", "llama", 2, 16, SIZES | {"vocab_size": 256}, learning_rate=1e-2, steps=3)
+CPU = torch.device("cpu")
+
+
+def test_a_seed_repeats_and_8_bits_stay_near_it(monkeypatch):
+    monkeypatch.setattr("fusewire.bench.text.standard_library", lambda: "def f(x):\n    return x\n" * 99)
+    first, again, other, in_8_bits = (
+        study.train(TINY, study.RUNS[run], seed, CPU)
+        for run, seed in (("bfloat16", 0), ("bfloat16", 0), ("bfloat16", 1), ("int8", 0))
+    )
+    assert first == again
+    assert 0 < abs(in_8_bits["in_16_bits"] - first["in_16_bits"]) < abs(other["in_16_bits"] - first["in_16_bits"])
+    assert (first["layers_in_8_bits"], in_8_bits["layers_in_8_bits"]) == (0, 14)
+
+
+def test_it_resumes_and_pairs_runs_by_their_seed(tmp_path, monkeypatch):
+    def train(recipe, run, seed, device):
+        loss = (2 + seed) * (1 + 0.01 * (1 + seed) * (run.precision == "fp8"))
+        return {"in_16_bits": loss, "as_trained": loss}
+
+    monkeypatch.setattr(study, "train", trained := mock.Mock(side_effect=train))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        study.study(path := tmp_path / "study.json", {"tiny": TINY}, 2, CPU, pool)
+        results = study.study(path, {"tiny": TINY}, 3, CPU, pool)
+        with pytest.raises(SystemExit, match="other settings"):
+            study.study(path, {"tiny": dataclasses.replace(TINY, steps=4)}, 3, CPU, pool)
+    assert trained.call_count == 3 * len(study.RUNS)
+    assert json.loads(path.read_text()) == results
+    # For 1%, 2% and 3%, Student's t of 4.303 gives 2% ± 2.48%.
+    assert "+2.00% (-0.48% to +4.48%)" in study.table(results)
