@@ -1,5 +1,5 @@
 #!/bin/sh
-# Tests the Triton kernels under compute-sanitizer's memcheck. Usage: memcheck.sh PYTHON [pytest's arguments]
+# Tests the GPU kernels under compute-sanitizer. Usage: [TOOL=racecheck] memcheck.sh PYTHON [pytest's arguments]
 set -eu
 python=$1
 shift
@@ -8,5 +8,5 @@ shift
 kernels=$(grep -rh -A1 '^@kernel' "$(dirname "$0")/../src" --include='*.py' | sed -n 's/^def \(\w*\).*/\1/p' | paste -sd'|')
 # In the allocator's large blocks an overrun would go unseen. CUDA graphs need them: set this to 0 for those tests.
 export PYTORCH_NO_CUDA_MEMORY_CACHING="${PYTORCH_NO_CUDA_MEMORY_CACHING:-1}"
-exec compute-sanitizer --tool memcheck --target-processes all --kernel-name "regex=^($kernels)\$" \
+exec compute-sanitizer --tool "${TOOL:-memcheck}" --target-processes all --kernel-name "regex=^(hopper_gemm|$kernels)\$" \
     --show-backtrace no --report-api-errors no --launch-timeout 0 --error-exitcode 1 "$python" -m pytest -q "$@"

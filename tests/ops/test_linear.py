@@ -83,7 +83,7 @@ def test_error_against_float64(precision, backend):
 
 @every_quantized_spec
 def test_all_zero_rows_give_zeros(spec, backend):
-    inputs = {name: t for name, t in spec.build((6, 40), torch.float16, backend.device).items() if t.ndim == 2}
+    inputs = {name: t for name, t in spec.build((6, 40), torch.float16, backend.device).items() if t.ndim >= 2}
     grads = grads_for(spec, inputs)
     inputs["input"].data[1] = 0
     for grad in grads:

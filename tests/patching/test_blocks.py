@@ -173,7 +173,9 @@ def test_a_block_makes_one_pass_per_norm_in_each_direction(kernels):
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         block(x).sum().backward()
     adds = [
-        e for e in profile.function_events if e.name in ("aten::add", "aten::add_") and e.input_shapes[0] == [2, 5, 32]
+        e
+        for e in profile.function_events
+        if e.name in ("aten::add", "aten::add_") and e.input_shapes[0] in ([2, 5, 32], [10, 32])
     ]
     assert len(adds) == 1  # The block's last.
 

@@ -33,11 +33,20 @@ def compilations(tmp_path, monkeypatch):
     return counted
 
 
+def undefined_registers(ptx):
+    """The model of the GPU has another compiler, so it cannot show what this one leaves undefined."""
+    register = r"%(?:r|rd|rs|f|p)\d+"
+    results = re.findall(
+        r"(?:^|[;{])\s*(?:@\S+\s+)?(?!bar\.|\.)[a-z][\w.:]+\s+(\{.*?\}|[%\w|]+)\s*,", ptx, re.MULTILINE
+    )
+    return set(re.findall(register, ptx)) - set(re.findall(register, " ".join(results)))
+
+
 @pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEMS)
 def test_it_compiles_with_its_sums_in_registers_and_its_products_in_flight(problem):
     text = source.source(problem, configs.plan(problem, 8192, 2048))
-    code, log = nvrtc.compile_anew(text, source.headers(), b"--ptxas-options=-v")
-    assert code.startswith(b"\x7fELF")
+    code, log = nvrtc.compile_anew(text, source.headers(), b"--ptxas-options=-v", form="PTX")
+    assert not undefined_registers(code.decode())
     assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 64
     assert "serialized" not in log
 

@@ -128,10 +128,13 @@ class QuantizedJudge:
 
     A value on the edge of two 8-bit steps may round either way, so the emulation is met to a share of the
     bound. The bound itself is statistical, and says nothing of a result of a few elements, or of
-    inputs whose elements are not `independent`.
+    inputs whose elements are not `independent`. The results named as `stacks` hold one for each expert.
     """
 
-    def __init__(self, exact: Results, emulated: Results, bound: float, independent: bool) -> None:
+    def __init__(
+        self, exact: Results, emulated: Results, bound: float, independent: bool, stacks: Sequence[str] = ()
+    ) -> None:
+        self._stacks = stacks
         self._exact, self._emulated, self._bound, self._independent = exact, emulated, bound, independent
 
     def assess(self, results: Results, forward_only: bool = False) -> tuple[float, list[str]]:
@@ -141,10 +144,10 @@ class QuantizedJudge:
             if found.shape != exact.shape:
                 return math.inf, [f"{key} has shape {tuple(found.shape)}, not {tuple(exact.shape)}"]
             error, apart = relative_error(found, exact), relative_error(found, emulated)
-            worst = max(worst, error)
+            worst, elements = max(worst, error), (exact[0] if key in self._stacks else exact).numel()
             if not apart <= self._bound * _EMULATION_SHARE:
                 faults.append(f"{key}: {apart:.2%} from its emulation, allowed {self._bound * _EMULATION_SHARE:.2%}")
-            elif self._independent and exact.numel() >= _SETTLED_ELEMENTS and not error <= self._bound:
+            elif self._independent and elements >= _SETTLED_ELEMENTS and not error <= self._bound:
                 faults.append(f"{key}: error {error:.2%}, allowed {self._bound:.2%}")
         return worst, faults
 
@@ -161,4 +164,5 @@ def judge_for(
     if spec.emulation is None:
         return plain_judge(spec, inputs, grads, exact)
     independent = not any(0 in tensor.stride() for tensor in (*inputs.values(), *grads))
-    return QuantizedJudge(exact, evaluate(spec.emulation, inputs, grads), spec.error_bound, independent)
+    stacks = [f"d {name}" for name, tensor in inputs.items() if name in spec.parameters and tensor.ndim == 3]
+    return QuantizedJudge(exact, evaluate(spec.emulation, inputs, grads), spec.error_bound, independent, stacks)

@@ -161,7 +161,7 @@ def _chunks(
         losses.append(backend.softmax(logits, classes, target[rows], class_weight, gains, *filled, *options))
         if dx is not None:
             _product_into(dx[rows], logits, weight, add=False)
-        if dweight is not None:
+        if dweight is not None and not wide.add_outer(backend, dweight, logits, x[rows], start > 0):
             _product_into(dweight, logits.T, x[rows], add=start > 0)
         if dbias is not None:
             dbias += logits.sum(0, dtype=torch.float32)

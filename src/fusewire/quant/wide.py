@@ -66,3 +66,12 @@ def outer(backend: Backend, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is torch.float32 and has_wide_products(a) and a.numel() and b.numel():
         return torch.mm(a.t(), b, out_dtype=dtype)
     return torch.mm(a.t(), b).to(dtype)
+
+
+def add_outer(backend: Backend, total: Tensor, a: Tensor, b: Tensor, adds: bool) -> bool:
+    """Write `a.T @ b` to the float32 `total`, or add it, if our GEMM is faster at that. Returns whether it did."""
+    if not _may_pay(backend, a, n := b.shape[1]):
+        return False
+    works = [partial(cuda.outer, a, b, total, each) for each in (False, True)]
+    _on_hopper(a, False, (n, "total"), lambda: [work() for work in works][0])
+    return cuda.outer_pays(a, n) and works[adds]() is not None

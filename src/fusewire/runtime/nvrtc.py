@@ -31,13 +31,13 @@ def _text(program: Any, what: str) -> bytes:
     return text
 
 
-def compile_anew(source: str, headers: Mapping[str, str], *options: bytes) -> tuple[bytes, str]:
-    """The machine code, and what the compiler had to say."""
+def compile_anew(source: str, headers: Mapping[str, str], *options: bytes, form: str = "CUBIN") -> tuple[bytes, str]:
+    """The machine code or its "PTX", and what the compiler had to say."""
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     (program,) = _call("CreateProgram", source.encode(), b"kernel.cu", len(texts), texts, names)
     try:
         _call("CompileProgram", program, len(_OPTIONS) + len(options), [*_OPTIONS, *options])
-        return _text(program, "CUBIN"), _text(program, "ProgramLog").decode()
+        return _text(program, form), _text(program, "ProgramLog").decode()
     except RuntimeError as error:
         raise RuntimeError(f"{error}: {_text(program, 'ProgramLog').decode()}") from None
     finally:

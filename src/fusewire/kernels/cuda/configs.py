@@ -47,8 +47,6 @@ class Config(NamedTuple):
     evicts: bool = False
     # Whether warp groups that take turns have a workspace each, so that their epilogues may run at the same time.
     overlaps: bool = False
-    # Whether the epilogue is a loop over its pieces. Written out, a long one does not fit the instruction cache.
-    rolls: bool = False
 
     @property
     def cluster(self) -> int:
@@ -64,9 +62,11 @@ def plan(problem: Problem, n: int, k: int) -> Config:
     if problem.has_amax_blocks:
         return Config(128, 256, False, output_boxes=2)
     if 1 in problem.output_items:
+        if problem.halves == 1 and problem.formula == "activation":
+            return Config(128, 256, False, "b", 128, 2)
         return Config(64, 256, True, "b", 128, 2) if problem.halves == 2 else Config(128, 128, True, "b", 128, 2, 2)
     if problem.is_outer and not problem.is_grouped:
-        return Config(128, 256, False, "b", 128, 2)
+        return Config(128, 192, True, "b", 128, 2, 2) if inputs else Config(128, 256, False, "b", 128, 2)
     if problem.halves == 2:
         shares = "a" if problem.is_grouped and n <= 1536 and n % 192 == 0 else "b"
         return Config(128, 192 if problem.b_is_k_major else 128, True, shares, input_slots=3, band=16)

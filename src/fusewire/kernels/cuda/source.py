@@ -46,7 +46,6 @@ def source(problem: Problem, config: Config) -> str:
         "TILE_N": config.n,
         "TAKES_TURNS": config.takes_turns,
         "SHARES_WORKSPACE": config.takes_turns and not config.overlaps,
-        "ROLLS": config.rolls,
         "IS_OUTER": problem.is_outer,
         "SHARES_A": config.shares == "a",
         "SHARES_B": config.shares == "b",

@@ -15,7 +15,7 @@ constexpr bool KEEPS_FP8 = INPUTS[2] == 1, HAS_FP8 = OUTPUTS[0] == 1 || OUTPUTS[
 constexpr int PIECE = HAS_FP8 ? AMAX_BLOCK : BOX_WIDTH / 2, PIECES = WIDTH / PIECE * SLABS;
 constexpr int BOX_BYTES = 64 * BOX_WIDTH, INPUT_BYTES = 64 * PIECE * ITEMS_BEFORE<4>;
 constexpr bool HAS_COLUMNS = IS_QUANTIZED || BIAS_ITEM;
-static_assert(WIDTH % PIECE == 0 && OUTPUT_BOXES >= 2 && SLABS <= 2);
+static_assert(WIDTH % PIECE == 0 && OUTPUT_BOXES >= 2);
 
 // Warp groups that take turns may share one of these. Their epilogues then never run at the same time.
 struct alignas(1024) Workspace {
@@ -111,17 +111,12 @@ class Epilogue {
     return {values.x * scale, values.y * scale};
   }
 
-  // An index that is not a constant would take the array out of the registers.
-  static INLINE float of_slab(const float (&values)[SLABS][2], int piece, int line) {
-    return piece % SLABS ? values[SLABS - 1][line] : values[0][line];
-  }
-
   template <int HALF>
-  INLINE float2 product(const Sum (&sums)[HALVES][PIECE / 2], int piece, int i) const {
-    const int column = (HALF * WIDTH + piece / SLABS * PIECE) / 2 + i / 2 * 4 + lane % 4;
-    float2 value = {float(sums[HALF][2 * i]), float(sums[HALF][2 * i + 1])};
+  INLINE float2 product(const Sum (&sums)[TILE_N / 2], int piece, int i) const {
+    const int pair = (HALF * WIDTH + piece / SLABS * PIECE) / 4 + i, column = pair / 2 * 4 + lane % 4;
+    float2 value = {float(sums[2 * pair]), float(sums[2 * pair + 1])};
     if constexpr (IS_QUANTIZED) {
-      float row_scale = of_slab(row_amax, piece, i % 2) * given.unit;
+      float row_scale = row_amax[piece % SLABS][i % 2] * given.unit;
       value = {value.x * row_scale * space.scales[column].x, value.y * row_scale * space.scales[column].y};
     }
     if constexpr (BIAS_ITEM > 0) value = {value.x + space.biases[column].x, value.y + space.biases[column].y};
@@ -198,55 +193,6 @@ class Epilogue {
     }
   }
 
-  INLINE void finish_piece(const Sum (&all)[SLABS][TILE_N / 2], int piece, float (&row_sums)[SLABS][2],
-                           float (&column_sums)[PIECE / 4], int& boxes) {
-    const int slab = piece % SLABS;
-    Sum sums[HALVES][PIECE / 2];
-    repeat<PIECES>([&](auto each) {
-      if (piece != each.value) return;
-      UNROLL
-      for (int i = 0; i < HALVES * PIECE / 2; ++i) {
-        const int half = i / (PIECE / 2), index = i % (PIECE / 2);
-        sums[half][index] = all[each.value % SLABS][(half * WIDTH + each.value / SLABS * PIECE) / 2 + index];
-        if (ROLLS) pin(sums[half][index]);
-      }
-    });
-    float kept_scales[2][2] = {}, row_sum[2] = {};
-    UNROLL
-    for (int i = 0; i < 4 * KEEPS_FP8; ++i) {
-      if (is_inside(piece, i % 2))
-        kept_scales[i / 2][i % 2] = given.kept_amax[i / 2][amax_place(piece, i % 2)] / FP8_FULL_SCALE;
-    }
-    if (INPUT_BYTES) {
-      wait(loaded[piece % INPUT_SLOTS], parities >> piece % INPUT_SLOTS & 1);
-      parities ^= 1 << piece % INPUT_SLOTS;
-    }
-    Held<0> first;
-    Held<1> second;
-    Held<2> third;
-    UNROLL
-    for (int i = 0; i < PIECE / 4; ++i) {
-      float2 left = product<0>(sums, piece, i), right = HALVES == 2 ? product<HALVES - 1>(sums, piece, i) : left;
-      float2 gate = read<2>(piece, i, kept_scales[0][i % 2]), up = read<3>(piece, i, kept_scales[1][i % 2]);
-      Results x = FORMULA({left.x, right.x, gate.x, up.x, of_slab(row_weights, piece, i % 2)});
-      Results y = FORMULA({left.y, right.y, gate.y, up.y, of_slab(row_weights, piece, i % 2)});
-      first.set(i, x, y), second.set(i, x, y), third.set(i, x, y);
-      row_sum[i % 2] += x.row_sum + y.row_sum;
-      if (SUMS_COLUMNS) {
-        float* pair = column_sums + i / 2 * 2;
-        pair[0] = slab || i % 2 ? pair[0] + x.outputs[0] : x.outputs[0];
-        pair[1] = slab || i % 2 ? pair[1] + y.outputs[0] : y.outputs[0];
-      }
-    }
-    UNROLL
-    for (int i = 0; i < 2 * SLABS * SUMS_ROWS; ++i) row_sums[i / 2][i % 2] += i / 2 == slab ? row_sum[i % 2] : 0;
-    if constexpr (SUMS_COLUMNS) {
-      if (slab == SLABS - 1) sum_within_warp(column_sums, piece);
-    }
-    store(piece, first, boxes), store(piece, second, boxes), store(piece, third, boxes);
-    if (INPUT_BYTES && piece + INPUT_SLOTS < PIECES && is_leader()) load(piece + INPUT_SLOTS);
-  }
-
  public:
   // The main loop sets these where they change along the sum.
   float row_amax[SLABS][2];
@@ -302,12 +248,42 @@ class Epilogue {
 
     float row_sums[SLABS][2] = {}, column_sums[PIECE / 4];
     int boxes = 0;
-    if constexpr (ROLLS) {
-      ROLLED
-      for (int piece = 0; piece < PIECES; ++piece) finish_piece(sums, piece, row_sums, column_sums, boxes);
-    } else {
-      repeat<PIECES>([&](auto piece) { finish_piece(sums, piece.value, row_sums, column_sums, boxes); });
-    }
+    repeat<PIECES>([&](auto turn) {
+      constexpr int piece = turn.value, slab = piece % SLABS;
+      float kept_scales[2][2] = {};
+      UNROLL
+      for (int i = 0; i < 4 * KEEPS_FP8; ++i) {
+        if (is_inside(piece, i % 2))
+          kept_scales[i / 2][i % 2] = given.kept_amax[i / 2][amax_place(piece, i % 2)] / FP8_FULL_SCALE;
+      }
+      if (INPUT_BYTES) {
+        wait(loaded[piece % INPUT_SLOTS], parities >> piece % INPUT_SLOTS & 1);
+        parities ^= 1 << piece % INPUT_SLOTS;
+      }
+      Held<0> first;
+      Held<1> second;
+      Held<2> third;
+      UNROLL
+      for (int i = 0; i < PIECE / 4; ++i) {
+        float2 left = product<0>(sums[slab], piece, i),
+               right = HALVES == 2 ? product<HALVES - 1>(sums[slab], piece, i) : left;
+        float2 gate = read<2>(piece, i, kept_scales[0][i % 2]), up = read<3>(piece, i, kept_scales[1][i % 2]);
+        Results x = FORMULA({left.x, right.x, gate.x, up.x, row_weights[slab][i % 2]});
+        Results y = FORMULA({left.y, right.y, gate.y, up.y, row_weights[slab][i % 2]});
+        first.set(i, x, y), second.set(i, x, y), third.set(i, x, y);
+        if (SUMS_ROWS) row_sums[slab][i % 2] += x.row_sum + y.row_sum;
+        if (SUMS_COLUMNS) {
+          float* pair = column_sums + i / 2 * 2;
+          pair[0] = slab || i % 2 ? pair[0] + x.outputs[0] : x.outputs[0];
+          pair[1] = slab || i % 2 ? pair[1] + y.outputs[0] : y.outputs[0];
+        }
+      }
+      if constexpr (SUMS_COLUMNS && slab == SLABS - 1) sum_within_warp(column_sums, piece);
+      store(piece, first, boxes), store(piece, second, boxes), store(piece, third, boxes);
+      if constexpr (INPUT_BYTES && piece + INPUT_SLOTS < PIECES) {
+        if (is_leader()) load(piece + INPUT_SLOTS);
+      }
+    });
     store_sums(row_sums);
   }
 };

@@ -57,12 +57,12 @@ INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage
   if (B_IS_K_MAJOR) {
     const TensorMap& map = given.b[HALVES == 2 ? part : 0];
     int row = tile.column + (HALVES == 2 ? 0 : part * ROWS);
-    fetch(SHARES_B, stage.b + part * ROWS * 128, map, {step * 128, row, tile.group}, barrier);
+    fetch(SHARES_B, stage.b + part * ROWS * 128, map, {step * 128, row, tile.group, 0}, barrier);
   }
   UNROLL
   for (int column = 0; !B_IS_K_MAJOR && column < TILE_N; column += 64) {
     int x = (tile.column + column % WIDTH) * 2, y = step * 64 + part * DEPTH;
-    Place at = IS_OUTER ? in_rows(x, tile.first_term + y, tile.end_of_terms) : Place{x, y, tile.group};
+    Place at = IS_OUTER ? in_rows(x, tile.first_term + y, tile.end_of_terms) : Place{x, y, tile.group, 0};
     fetch(SHARES_B, stage.b + (column + part * DEPTH) * 128, given.b[column / WIDTH], at, barrier);
   }
 }

@@ -15,6 +15,7 @@ extern __shared__ __align__(1024) char dynamic_shared_memory[];
 struct alignas(64) TensorMap {
   char opaque[128];
 };
+// Give all four: in a conditional expression, NVRTC 13.0 leaves a member that is left out undefined.
 struct Place {
   int x, y, z, w;
 };

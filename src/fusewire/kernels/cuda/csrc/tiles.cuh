@@ -72,7 +72,7 @@ class Schedule {
     index -= top * across;
     int m = (top + index % height) * PAIR_M + cluster_rank() % PAIR_M;
     int n = index / height * PAIR_N + cluster_rank() % PAIR_N;
-    tile = {group, start + m * TILE_M, end, n * WIDTH, ceil_divide(given.depth, 128)};
+    tile = {group, start + m * TILE_M, end, n * WIDTH, ceil_divide(given.depth, 128), 0, 0};
     if (IS_OUTER) {
       tile.first_term = IS_GROUPED && group ? given.ends[group - 1] : 0;
       tile.end_of_terms = IS_GROUPED ? given.ends[group] : given.depth;

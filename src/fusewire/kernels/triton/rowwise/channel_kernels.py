@@ -88,7 +88,7 @@ def forward(
         tl.zeros((P.block, P.rows), tl.float32),
         tl.zeros((P.block, P.rows), tl.float32),
     )
-    for first in tl.range(0, P.width, P.block, loop_unroll_factor=P.unroll):
+    for first in tl.range(0, P.width, P.block, num_stages=P.stages, loop_unroll_factor=P.unroll):
         d = _deviation(_load(x_ptr, tile, first, P), pivot, first, P)
         sums, squares = sums + d, squares + d * d
     shift, variance = _shift_and_variance(sums, squares, P)
@@ -96,7 +96,7 @@ def forward(
         tl.store(mean_ptr + tile[0][None, :], pivot + shift, tile[2])
         tl.store(std_ptr + tile[0][None, :], tl.sqrt_rn(variance + eps), tile[2])
     rstd = tl.rsqrt(variance + eps)
-    for first in tl.range(0, P.width, P.block, loop_unroll_factor=P.unroll):
+    for first in tl.range(0, P.width, P.block, num_stages=P.stages, loop_unroll_factor=P.unroll):
         y = (_load(x_ptr, tile, first, P, True) - pivot - shift) * rstd
         if weight_ptr is not None:
             y *= _parameter(weight_ptr, first, P) + offset
@@ -133,7 +133,7 @@ def backward(
     for index in range(tl.program_id(0), tl.cdiv(rows, P.rows).to(tl.int32), tl.num_programs(0)):
         tile, zeros = _locate(index, rows, inner, P), tl.zeros((P.block, P.rows), tl.float32)
         pivot, sums, squares, grads, products = _pivot(x_ptr, tile, P), zeros, zeros, zeros, zeros
-        for first in tl.range(0, P.width, P.block, loop_unroll_factor=P.unroll):
+        for first in tl.range(0, P.width, P.block, num_stages=P.stages, loop_unroll_factor=P.unroll):
             d, g = _deviation(_load(x_ptr, tile, first, P), pivot, first, P), _load(dy_ptr, tile, first, P)
             if weight_ptr is not None:
                 g *= _parameter(weight_ptr, first, P) + offset
@@ -144,7 +144,7 @@ def backward(
         mean_grad = _mean(grads, P) if P.center else 0.0
         slope = (_mean(products, P) - shift * mean_grad) * rstd * rstd
         is_later = tl.full((P.block, 1), index, tl.int32) >= tl.num_programs(0)
-        for first in tl.range(0, P.width, P.block, loop_unroll_factor=P.unroll):
+        for first in tl.range(0, P.width, P.block, num_stages=P.stages, loop_unroll_factor=P.unroll):
             normalised = (_load(x_ptr, tile, first, P, True) - pivot - shift) * rstd
             dy = _load(dy_ptr, tile, first, P, True)
             g = dy if weight_ptr is None else dy * (_parameter(weight_ptr, first, P) + offset)

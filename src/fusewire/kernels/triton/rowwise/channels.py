@@ -29,11 +29,13 @@ class Config:
     unroll: int
     warps: int
     residents: int
+    stages: int = 1
 
 
 def _config(width: int, center: bool, vector: int, is_backward: bool) -> Config:
-    warps = min(triton.next_power_of_2(-(-width // 64)), 8)
-    return Config(width, center, vector, 64, 4 * warps, 4, warps, 32 // warps)
+    if width >= 256 and not is_backward:
+        return Config(width, center, vector, 32, 64, 4, 8, 2)
+    return Config(width, center, vector, 64, min(triton.next_power_of_2(width), 16), 2, 2, 8)
 
 
 @functools.cache
