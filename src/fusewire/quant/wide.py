@@ -72,6 +72,6 @@ def add_outer(backend: Backend, total: Tensor, a: Tensor, b: Tensor, adds: bool)
     """Write `a.T @ b` to the float32 `total`, or add it, if our GEMM is faster at that. Returns whether it did."""
     if not _may_pay(backend, a, n := b.shape[1]):
         return False
-    works = [partial(cuda.outer, a, b, total, each) for each in (False, True)]
-    _on_hopper(a, False, (n, "total"), lambda: [work() for work in works][0])
-    return cuda.outer_pays(a, n) and works[adds]() is not None
+    # A later batch may have more chunks than this one.
+    _on_hopper(a, False, (n, "adds"), partial(cuda.outer, a, b, total, True))
+    return _on_hopper(a, cuda.outer_pays(a, n), (n, total.dtype), partial(cuda.outer, a, b, total, adds)) is not None
