@@ -28,8 +28,6 @@ from fusewire.bench.reports.tables import Table
 class Run(NamedTuple):
     precision: str | None = None
     is_patched: bool = True
-    # The share of the steps, at the end, that are made in 16 bits.
-    finish: float = 0.0
 
 
 BASELINE = "bfloat16"
@@ -60,13 +58,6 @@ def train(recipe: Recipe, run: Run, seed: int, device: torch.device) -> dict[str
         with torch.autocast(device.type, torch.bfloat16):
             return model(**batches(step, device)).loss
 
-    def take_steps(first: int, end: int) -> None:
-        for step in range(first, end):
-            optimizer.param_groups[0]["lr"] = recipe.learning_rate * course.rate_factor(step, recipe.steps)
-            loss_at(seed * recipe.steps + step).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
     def held_out_loss() -> float:
         with torch.no_grad():
             return torch.stack([loss_at(-1 - index) for index in range(_HELD_OUT_BATCHES)]).mean().item()
@@ -75,14 +66,15 @@ def train(recipe: Recipe, run: Run, seed: int, device: torch.device) -> dict[str
     if run.is_patched:
         fw.patch(model, precision=run.precision, quantize_small=True)
     optimizer = fw.optim.AdamW(model.parameters(), recipe.learning_rate, (0.9, 0.95), max_grad_norm=1.0)
-    take_steps(0, switch := round(recipe.steps * (1 - run.finish)))
+    for step in range(recipe.steps):
+        optimizer.param_groups[0]["lr"] = recipe.learning_rate * course.rate_factor(step, recipe.steps)
+        loss_at(seed * recipe.steps + step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
     report = fw.explain(model)
     layers = sum(label == f"linear ({run.precision})" for label in report.fused.values())
     if report.stepped_aside or bool(run.precision) != bool(layers):
         raise RuntimeError(f"the model did not train as {run} asks:\n{report}")
-    if run.finish:
-        fw.patch(fw.unpatch(model))
-        take_steps(switch, recipe.steps)
     model.eval()
     as_trained = held_out_loss()
     fw.unpatch(model)

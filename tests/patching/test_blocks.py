@@ -170,6 +170,7 @@ def test_exact_whatever_else_the_code_does(build, autocast, backend):
 def test_a_block_makes_one_pass_per_norm_in_each_direction(kernels):
     block = fw.patch(architectures.PlainBlock().to(kernels.device))
     x = torch.randn(2, 5, 32, device=kernels.device, requires_grad=True)
+    block(x)  # A GPU's first call also rehearses.
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         block(x).sum().backward()
     adds = [
@@ -338,3 +339,16 @@ def test_adapters_that_are_disabled_or_merged():
     model.merge_adapter()
     torch.testing.assert_close(model(**batch).loss, with_adapters)
     torch.testing.assert_close(model.merge_and_unload()(**batch).loss, with_adapters)
+
+
+def test_after_its_norms_a_block_adds_one_pair_of_gradients_apart(triton_backend):
+    """Each of BERT's norms feeds both products and the next residual."""
+    plain = models.language_model("bert").to(triton_backend.device)
+    patched, batch = fw.patch(copy.deepcopy(plain)), models.tokens(triton_backend.device)
+    found, expected = (models.loss_and_gradients(model, batch) for model in (patched, plain))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
+    loss = patched(**batch).loss
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        loss.backward()
+    adds = [e for e in profile.function_events if e.name.startswith("aten::add") and e.input_shapes[0] == [2, 9, 32]]
+    assert len(adds) == len(plain.bert.encoder.layer)

@@ -209,3 +209,12 @@ def test_a_setting_that_changes_after_the_patch_counts(build, part, name, value)
     torch.testing.assert_close(patched(x), original(x), rtol=0, atol=1e-6)
     # The MLP is planned anew, and the norm is no longer one of ours.
     assert bool(fw.explain(patched).stepped_aside) == (build is ScheduledNorm)
+
+
+def test_a_layer_with_an_outlying_weight_stays_out_of_int8():
+    model = models.language_model("llama")
+    model.model.layers[1].mlp.down_proj.weight.data[3, 5] = 0.5
+    report = fw.explain(fw.patch(copy.deepcopy(model), precision="int8", quantize_small=True))
+    assert [report.fused[f"model.layers.{index}.mlp"] for index in (0, 1)] == ["swiglu_mlp (int8)", "swiglu_mlp"]
+    assert "22 times the typical size is too large for int8" in str(report)
+    assert models.labels(fw.patch(model, precision="fp8", quantize_small=True))["swiglu_mlp (fp8)"] == 2

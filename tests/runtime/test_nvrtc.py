@@ -20,7 +20,11 @@ PROBLEMS = {
     "bare": Problem(F16, F16, b_is_k_major=False),
     "residual": Problem(torch.int8, BF16, bias_item=4, input_items=(4, 0, 0, 0), output_items=(4, 0, 0)),
     "gated": Problem(BF16, BF16, **GATED, output_items=(2, 2, 2)),
-    "gradient in fp8": Problem(FP8, BF16, **GRADIENT, input_items=(0, 0, 1, 1), output_items=(1, 1, 1)),
+    "gradient in fp8": Problem(
+        FP8, BF16, formula="gradient", activation="gelu", input_items=(0, 0, 2, 0), output_items=(1, 0, 0)
+    ),
+    "gated gradient": Problem(BF16, BF16, **GRADIENT, input_items=(0, 0, 2, 2), output_items=(2, 2, 2)),
+    "experts' sums in fp8": Problem(FP8, BF16, is_grouped=True, is_outer=True, b_amax_strides=(1, 0)),
     "fp8 blocks": Problem(FP8, BF16, has_amax_blocks=True),
     "experts' sums": Problem(BF16, BF16, b_is_k_major=False, is_grouped=True, is_outer=True),
 }

@@ -257,7 +257,6 @@ using Fp8 = Format<4, 3>;
 inline unsigned to_16_bits(float2 pair) { return Wide::encode(pair.x) | Wide::encode(pair.y) << 16; }
 inline float2 from_16_bits(unsigned bits) { return {Wide::decode(bits), Wide::decode(bits >> 16)}; }
 inline unsigned short to_fp8(float2 pair) { return Fp8::encode(pair.x) | Fp8::encode(pair.y) << 8; }
-inline float2 from_fp8(unsigned short bits) { return {Fp8::decode(bits), Fp8::decode(bits >> 8)}; }
 
 inline void multiply(Sum (&sums)[TILE_N / 2], unsigned long long a, unsigned long long b, int adds) {
   model::self->open_products.push_back([=, &sums] {
@@ -273,7 +272,8 @@ inline void multiply(Sum (&sums)[TILE_N / 2], unsigned long long a, unsigned lon
     };
     const int lane = thread_index() % 32, row = warp_index() % 4 * 16 + lane / 4;
     Sum rows[2][DEPTH];
-    for (int i = 0; i < 2 * DEPTH; ++i) rows[i % 2][i / 2] = element(a, !IS_OUTER, row + i % 2 * 8, i / 2);
+    for (int i = 0; i < 2 * DEPTH; ++i)
+      rows[i % 2][i / 2] = element(a, !IS_OUTER || IS_QUANTIZED, row + i % 2 * 8, i / 2);
     for (int i = 0; i < TILE_N / 4; ++i) {
       Sum &upper = sums[i / 2 * 4 + i % 2], &lower = sums[i / 2 * 4 + i % 2 + 2];
       if (!adds) upper = lower = 0;

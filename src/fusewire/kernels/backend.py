@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fusewire.kernels.experts import Gate
+from fusewire.kernels.experts import Gate, Route
 from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.kernels.operands import Gradients, Operand, QuantizedTensor
 from fusewire.runtime.tensors import Tensors
@@ -144,7 +144,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """`product` of each expert's rows and its matrix, which has one amax or one for each of its rows."""
 
-    def grouped_outer8(self, a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    def grouped_outer8(
+        self, a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype, most_rows: int
+    ) -> Tensor:
         """`outer_product` of each expert's rows. One without rows gets zeros."""
 
     def gate_fwd(self, gate: Gate, packed: Tensor, bias: Tensor | None, experts: Tensor, scales: Tensor) -> Tensor:
@@ -157,3 +159,6 @@ class Backend(Protocol):
 
     def combine_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """`x[rows].sum(1)`, to which a row of -1 adds nothing."""
+
+    def spread_rows(self, x: Tensor, way: Route) -> Tensor:
+        """`x[way.tokens]`. The row of a token of -1 is left undefined."""

@@ -155,13 +155,13 @@ def _chunks(
     losses, step = [x.new_empty(0, dtype=torch.float32)], _chunk_rows(len(x), padded, x.is_cuda, frozen)
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
-        logits = wide.product(backend, x[rows], weight, bias)
+        logits = wide.logits(backend, x[rows], weight, bias)
         gains = gain if gain is None or len(gain) == 1 else gain[rows]
         filled = [None if statistic is None else statistic.view(-1)[rows] for statistic in stats]
         losses.append(backend.softmax(logits, classes, target[rows], class_weight, gains, *filled, *options))
         if dx is not None:
             _product_into(dx[rows], logits, weight, add=False)
-        if dweight is not None and not wide.add_outer(backend, dweight, logits, x[rows], start > 0):
+        if dweight is not None and not wide.sums_head_gradient(backend, dweight, logits, x[rows], start > 0):
             _product_into(dweight, logits.T, x[rows], add=start > 0)
         if dbias is not None:
             dbias += logits.sum(0, dtype=torch.float32)

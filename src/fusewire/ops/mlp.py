@@ -172,8 +172,8 @@ def mlp_bwd(
     elif dact is not None:
         wide, dbias = backend.dact_product(dy.wide, w_down.dense(backend, dtype), dact, bias, last_use)
         douts: Sequence[Operand] = (Operand(wide),)
-    elif (gate.quantized is None or gate.quantized.amax.ndim == 2) and epilogues.serve(backend, dy, settings, weights):
-        down, kept = w_down.for_dgrad(backend, dy, low_rank[1], left[4], dtype), (gate, up)[: 1 + is_gated]
+    elif gate.quantized is None and epilogues.serve(backend, dy, settings, weights):
+        down, kept = w_down.for_dgrad(backend, dy, low_rank[1], left[4], dtype), (gate.wide, up.wide)[: 1 + is_gated]
         found, hidden = epilogues.differentiate(backend, settings, dy, weights, down, kept, bias, recompute, last_use)
         douts, dbias, dy = found[:2], found.dbias, Operand(dy.wide) if recipe.wgrad is None else dy
         del down, kept, found

@@ -1,7 +1,8 @@
 """An MLP's activation and its gradient inside the products before them, on Hopper's GEMM.
 
-In "fp8-all" the epilogues also quantise. They see a block of each row, so their results have an amax for each block.
-Those are powers of two like a whole row's, so the values are the same but where the row's amax would underflow them.
+In "fp8-all" those of an ungated MLP also quantise. They see a block of each row, so their results have an amax for each
+block. Those are powers of two like a whole row's, so the values are the same but where the row's amax would underflow
+them. A product reads such blocks more slowly, which in a gated MLP costs more than the passes that they spare.
 """
 
 from collections.abc import Sequence
@@ -26,12 +27,11 @@ def serve(backend: Backend, rows: Operand, settings: Settings, weights: Sequence
 
 def quantize(settings: Settings, weights: Sequence[Weight]) -> bool:
     """Whether the epilogues write fp8. Nothing may then need their results in 16 bits."""
-    features, first_needs = weights[0].matrix.shape[0], settings.needs[:-1]
+    features = weights[0].matrix.shape[0]
     if settings.recipe.wgrad is not FP8 or settings.is_traced or features % 16 or features > MOST_FAST_FP8_TERMS:
         return False
-    only_last_trains = any(settings.needs[-1]) and not settings.need_input and not any(map(any, first_needs))
-    sums_both_halves = len(weights) == 3 and any(need.bias for need in first_needs)
-    return not (only_last_trains or sums_both_halves or any(weight.lora_a is not None for weight in weights))
+    only_last_trains = any(settings.needs[-1]) and not settings.need_input and not any(settings.needs[0])
+    return not (len(weights) == 3 or only_last_trains or any(weight.lora_a is not None for weight in weights))
 
 
 def activate(
@@ -39,20 +39,15 @@ def activate(
 ) -> tuple[Operand, Operand, Operand, list[Any]]:
     """Gate and up if `training`, the hidden values, and what the first two layers' `fprop` would leave."""
     dtype, firsts, features = settings.dtype, weights[:-1], weights[0].matrix.shape[0]
-    factors = [weight.for_fprop(backend, x, dtype) for weight in firsts]
-    format = FP8 if quantize(settings, weights) else dtype
+    matrices, addends, *left = zip(*[weight.for_fprop(backend, x, dtype) for weight in firsts], strict=True)
     kept: list[Any] = [None, None]
-    for half, factor in enumerate(factors if training else ()):
-        fresh = factor.addend is None
-        kept[half] = (
-            cuda.result_for(x.narrowest, features, format if len(firsts) == 2 else dtype) if fresh else factor.addend
-        )
-    hidden = cuda.result_for(x.narrowest, features, format)
-    matrices, addends, *left = zip(*factors, strict=True)
+    for half, addend in enumerate(addends if training else ()):
+        kept[half] = cuda.result_for(x.narrowest, features, dtype) if addend is None else addend
+    hidden = cuda.result_for(x.narrowest, features, FP8 if quantize(settings, weights) else dtype)
     biases = [weight.bias for weight in firsts]
     cuda.activation(settings.kind, x.narrowest, matrices, dtype, (*kept, hidden), biases, addends)
     by_layer = [value for pair in zip(*left, strict=True) for value in pair]
-    return Operand.of(kept[0]), Operand.of(kept[1]), Operand.of(hidden), [*by_layer, None, None][:4]
+    return Operand(kept[0]), Operand(kept[1]), Operand.of(hidden), [*by_layer, None, None][:4]
 
 
 def differentiate(
@@ -61,30 +56,29 @@ def differentiate(
     dy: Operand,
     weights: Sequence[Weight],
     down: Factor,
-    kept: Sequence[Operand],
+    kept: Sequence[Tensor],
     bias: Tensor | None,
     recomputes: bool,
     overwrites: bool,
 ) -> tuple[Gradients, Operand]:
     """The gradients of the `kept` gate and any up and of a `bias`, and the hidden values if it `recomputes` them."""
-    dtype, features, inputs = settings.dtype, weights[0].matrix.shape[0], [operand.narrowest for operand in kept]
+    dtype, features = settings.dtype, weights[0].matrix.shape[0]
     format = FP8 if quantize(settings, weights) else dtype
-    is_alike = (kept[0].quantized is None) == (format is dtype)
     outputs = [
-        given if overwrites and is_alike and _is_dense(given) else cuda.result_for(given, features, format)
-        for given in inputs
+        given if overwrites and format is dtype and _is_dense(given) else cuda.result_for(given, features, format)
+        for given in kept
     ]
-    hidden = cuda.result_for(inputs[0], features, format) if recomputes else None
+    hidden = None
+    if recomputes:  # Over any adapter's share of the gradient, since this sets a checkpointed step's peak of memory.
+        hidden = cuda.result_for(kept[0], features, format) if down.addend is None else down.addend
     results = *(*outputs, None)[:2], hidden
-    sums = cuda.gradient(
-        settings.kind, dy.narrowest, down.matrix, dtype, inputs, results, down.addend, bias is not None
-    )
+    sums = cuda.gradient(settings.kind, dy.narrowest, down.matrix, dtype, kept, results, down.addend, bias is not None)
     wanted = settings.recipe.gradient_format(settings.need_input, any(need.matrix for need in settings.needs[:-1]))
     first, *second = (as_operand(backend, Operand.of(output), wanted) for output in outputs)
     dbias = None if bias is None else sums.to(bias.dtype)
     return Gradients(first, second[0] if second else Operand(None), dbias, None), Operand.of(hidden)
 
 
-def _is_dense(matrix: Any) -> bool:
+def _is_dense(matrix: Tensor) -> bool:
     """A hook may have moved what was saved."""
-    return not isinstance(matrix, Tensor) or (matrix.is_contiguous() and matrix.data_ptr() % 16 == 0)
+    return matrix.is_contiguous() and matrix.data_ptr() % 16 == 0

@@ -125,18 +125,18 @@ class Saved(NamedTuple):
     second_amax: Tensor | None
 
 
-def _gathered(backend: Backend, x: Tensor, tokens: Tensor, format: torch.dtype | None, wide: bool) -> Operand:
+def _gathered(backend: Backend, x: Tensor, way: Route, format: torch.dtype | None, wide: bool) -> Operand:
     """A row for each choice. A token is quantised once, however many experts it has."""
 
     def gather(matrix: Tensor) -> Tensor:
-        return backend.gather_rows(matrix[None], tokens, matrix.new_empty((len(tokens), matrix.shape[1])))
+        return backend.spread_rows(matrix, way)
 
     x = as_rows(x)
     if format is None:
         return Operand(gather(x))
     values, amax = quantize_matrix(backend, x, format, by_row=True)
     return Operand(
-        gather(x) if wide else None, QuantizedTensor(gather(values.view(torch.int32)).view(format), amax[tokens])
+        gather(x) if wide else None, QuantizedTensor(gather(values.view(torch.int32)).view(format), amax[way.tokens])
     )
 
 
@@ -160,8 +160,10 @@ def moe_fwd(backend: Backend, given: Inputs, gate: Gate, recipe: recipes.Recipe)
     if given.is_empty:
         amax = [None if recipe.fprop is None else scales.new_zeros(count) for _ in range(2)]
         return x.new_zeros(x.shape), Saved(x.new_zeros((len(scales), both)), scales, *way, *amax)
-    first, second = (ExpertWeights(backend, recipe, w, way.ends, x.dtype) for w in (given.w_gate_up, given.w_down))
-    rows, (matrices, first_amax) = _gathered(backend, x, way.tokens, recipe.fprop, False), first.for_fprop()
+    first, second = (
+        ExpertWeights(backend, recipe, w, way.ends, x.dtype, len(way.rows)) for w in (given.w_gate_up, given.w_down)
+    )
+    rows, (matrices, first_amax) = _gathered(backend, x, way, recipe.fprop, False), first.for_fprop()
     if _has_epilogues(backend, given, gate):
         packed, hidden = x.new_empty((len(scales), both)), x.new_empty((len(scales), both // 2))
         outputs = *packed.chunk(2, 1), hidden
@@ -198,8 +200,10 @@ def moe_bwd(
         return tuple(None if grad is None else grad.zero_() for grad in _gradients_like(given, needs))
     need_x, _, need_weight, need_first, need_second, need_bias = needs
     way, dx, dweight, dfirst, dsecond, dbias = Route(*saved[2:6]), None, None, None, None, None
-    first, second = (ExpertWeights(backend, recipe, w, way.ends, dy.dtype) for w in (given.w_gate_up, given.w_down))
-    drows = _gathered(backend, dy, way.tokens, recipe.dgrad, need_second and recipe.wgrad is None)
+    first, second = (
+        ExpertWeights(backend, recipe, w, way.ends, dy.dtype, len(way.rows)) for w in (given.w_gate_up, given.w_down)
+    )
+    drows = _gathered(backend, dy, way, recipe.dgrad, need_second and recipe.wgrad is None)
     wide, dscales, hidden = _through_gate(backend, drows, second, given, saved, gate)
     if need_second:
         dsecond = second.wgrad(drows, as_operand(backend, Operand(hidden), recipe.wgrad))
@@ -211,7 +215,7 @@ def moe_bwd(
     if need_x:
         dx = with_leading(backend.combine_rows(first.product(dpacked, first.for_dgrad(saved.first_amax)), way.rows), dy)
     if need_first:
-        dfirst = first.wgrad(dpacked, _gathered(backend, given.x, way.tokens, recipe.wgrad, False))
+        dfirst = first.wgrad(dpacked, _gathered(backend, given.x, way, recipe.wgrad, False))
     if need_weight:
         dweight = with_leading(dscales[way.rows].where(way.rows >= 0, 0).to(given.weight.dtype), dy)
     return dx, None, dweight, dfirst, dsecond, dbias

@@ -1,16 +1,33 @@
 """Which linear layers train in 8 bits."""
 
+import math
+
+import torch
 from torch import nn
 
 from fusewire.patching.match.layers import features_of, precision_of
 from fusewire.patching.match.sharding import shape_of
 from fusewire.patching.state import State, of
+from fusewire.runtime.tensors import widened
 
 # 8 bits save time in proportion to inputs × outputs, and quantising costs inputs + outputs.
 # GPT-2's 768 to 3072 falls just short: on an H100 it breaks even.
 _LEAST_RATIO = 625
 # An expert's weights are quantised however few its rows are.
 _LEAST_EXPERT_ROWS = 1024
+# int8 has one scale for a weight, so its error is the crest factor over 440. Random weights have a crest of 4 to 6.
+_MOST_INT8_CREST = 16
+
+
+def _crest_factor(layer: nn.Module) -> float:
+    """Its weight's largest magnitude over its root mean square, or 0 if the weight is not all here."""
+    weight = layer._parameters.get("weight")
+    if type(weight) is not nn.Parameter or weight.is_meta or weight.ndim != 2 or not weight.numel():
+        return 0.0
+    largest, length = (
+        torch.linalg.vector_norm(weight.detach(), order, dtype=widened(weight)) for order in (math.inf, 2)
+    )
+    return (largest / length).nan_to_num(0.0).item() * weight.numel() ** 0.5
 
 
 def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | None:
@@ -27,6 +44,8 @@ def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | 
         return f"{inputs} to {outputs} features is too small to gain from 8 bits, so it stays in 16"
     if own.in_block is None and not in_mlp:
         return "the model has no repeated blocks, so only its MLPs are put in 8 bits"
+    if own.options.precision == "int8" and (crest := _crest_factor(layer)) > _MOST_INT8_CREST:
+        return f"a weight of {crest:.0f} times the typical size is too large for int8, so it stays in 16 bits"
     return None
 
 

@@ -91,7 +91,7 @@ class NormStep(Step):
     weight: int
     bias: int
     y: int
-    # A register for the 8-bit copy of `y`.
+    # A register for the 8-bit copy of `y`, and in backward for a second term of its gradient.
     y8: int
     residual: int = 0
     total: int = 0
@@ -183,12 +183,16 @@ class NormStep(Step):
         x, addend, weight, bias, seed = saved
         # The kernel adds the gradient that the norm's input has from its other readers, which spares a pass.
         summed = self.total or self.x
+        terms = {} if addend is None else {"addend": addend}
+        if backend.NAME == "triton" and grads[self.y8] is not None:
+            terms["second_dy"] = grads[self.y8]
+        else:
+            add_gradient(grads, self.y, grads[self.y8])
+        grads[self.y8] = None
         dy, dsum, grads[summed] = in_dtype(grads[self.y], settings.dtype), in_dtype(grads[summed], x.dtype), None
         arguments = x, dy, dsum, weight, bias, seed, *settings.options, *settings.gradient_dtypes, settings.needs[2:]
         function = (kernels.load("reference") if dy is None else backend).norm_bwd
-        dx, dresidual, grads[self.weight], grads[self.bias] = (
-            function(*arguments) if addend is None else function(*arguments, addend=addend)
-        )
+        dx, dresidual, grads[self.weight], grads[self.bias] = function(*arguments, **terms)
         dresidual = dx if settings.needs[1] and settings.gradient_dtypes[1] is None else dresidual
         if settings.broadcast:
             dx, dresidual = (

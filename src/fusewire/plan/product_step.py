@@ -245,7 +245,8 @@ class ProductStep(Step):
                 backend, products, x if x is None else as_rows(x), weights, saved, rows, last_use
             )
             dx = dx if dx is None else dx.resize_(settings.input_shape)
-        add_gradient(grads, self.x, dx)
+        # The norm that wrote the input adds a second gradient of it on its way.
+        add_gradient(grads, self.x8 if self.x8 and grads[self.x] is not None else self.x, dx)
         for register, gradient in zip(self.parameters, self._joined(found) if self.halves else found, strict=True):
             grads[register] = gradient
 

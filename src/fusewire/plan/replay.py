@@ -7,7 +7,7 @@ from fusewire.runtime import autocast, devices
 
 # An H100 takes longer to be given a block's launches than to run them, up to this many multiplications in forward.
 # Full rows have the faster attention of their usual plan to lose.
-_H100_PADDED, _H100_FULL = 2.5e11, 0.6e11
+_H100_PADDED, _H100_FULL = 2.5e11, 1.3e11
 _H100_PROCESSORS = 132
 # The tensor cores of one processor against an H100's, by compute capability.
 _SPEEDS = {80: 0.4, 90: 1.0, 100: 2.0, 103: 2.0}
@@ -18,6 +18,8 @@ _CPU_MULTIPLE, _GPU_MULTIPLE, _BUCKETS_PER_DOUBLING = 8, 128, 8
 def most_tokens(hidden: Tensor, multiplications: int, has_full_rows: bool) -> float:
     """The most tokens for which a block with this many multiplications for each waits for the host."""
     if not hidden.is_cuda or (autocast.active_dtype(hidden) or hidden.dtype) not in (torch.bfloat16, torch.float16):
+        return 0
+    if has_full_rows and not torch.backends.cuda.flash_sdp_enabled():  # As for a double backward.
         return 0
     gpu = devices.gpu(hidden.get_device())
     speed = gpu.processors / _H100_PROCESSORS * _SPEEDS.get(gpu.capability, _SLOWEST) * (gpu.capability >= 80)

@@ -23,6 +23,7 @@ class ExpertWeights(NamedTuple):
     matrices: Tensor
     ends: Tensor
     dtype: torch.dtype
+    tokens: int
 
     def for_fprop(self) -> tuple[Any, Tensor | None]:
         """The matrices as `product` reads them, and for backward each one's amax if they are quantised."""
@@ -53,5 +54,5 @@ class ExpertWeights(NamedTuple):
     def _outer(self, a: Operand, b: Operand, rows: int, columns: int) -> Tensor:
         if self.recipe.wgrad is None:
             return in_dtype(self.backend.grouped_outer(a.wide, b.wide, self.ends), self.matrices.dtype)
-        padded = self.backend.grouped_outer8(a.quantized, b.quantized, self.ends, self.matrices.dtype)
+        padded = self.backend.grouped_outer8(a.quantized, b.quantized, self.ends, self.matrices.dtype, self.tokens)
         return padded if padded.shape[1:] == (rows, columns) else padded[:, :rows, :columns].contiguous()

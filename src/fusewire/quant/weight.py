@@ -117,7 +117,7 @@ class Weight(NamedTuple):
         if x.quantized is not None:
             y = backend.product(x.quantized, matrix, dtype, bias, addend)
         else:
-            y = wide.product(backend, x.wide, matrix, bias, addend)
+            y = wide.product(x.wide, matrix, bias, addend)
         return y if residual is None else y + residual, amax, low_rank
 
     def incoming(
@@ -178,7 +178,7 @@ class Weight(NamedTuple):
         matrix, addend, _, _ = self.for_dgrad(backend, dy, dlow_rank, amax, dtype, addend, by_row)
         if dy.quantized is not None:
             return backend.product(dy.quantized, matrix, dtype, addend=addend)
-        return wide.product(backend, dy.wide, matrix, addend=addend)
+        return wide.product(dy.wide, matrix, addend=addend)
 
     def wgrad(
         self,
@@ -205,10 +205,10 @@ class Weight(NamedTuple):
             dlora_a = (
                 in_dtype(backend.dropped_wgrad(low_rank[1], rows, seed, p), result)
                 if p
-                else wide.outer(backend, low_rank[1], rows, result)
+                else wide.outer(low_rank[1], rows, result)
             )
         if needs.lora_b:
-            dlora_b = wide.outer(backend, in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
+            dlora_b = wide.outer(in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
         return dmatrix, dlora_a, dlora_b
 
 
@@ -235,4 +235,4 @@ def _outer(
         return product if product.shape == shape else product[: shape[0], : shape[1]].contiguous()
     left = backend.dequantize(a.quantized, shape[0], dtype) if a.wide is None else a.wide
     right = backend.dequantize(b.quantized, shape[1], dtype) if b.wide is None else b.wide
-    return wide.outer(backend, left, right, result)
+    return wide.outer(left, right, result)

@@ -12,6 +12,7 @@ from fusewire.kernels import cuda
 from fusewire.kernels import torch as reference
 from fusewire.kernels.cuda import availability, products
 from fusewire.kernels.operands import AMAX_BLOCK, FP8, FULL_SCALE, QuantizedTensor
+from fusewire.quant import wide
 from tests.support import models, padding
 
 
@@ -65,42 +66,57 @@ def test_each_expert_sums_its_own_rows_and_one_without_any_gets_zeros(hopper):
 
 
 @pytest.mark.slow
-def test_fp8_results_have_an_amax_for_each_block_and_the_next_product_reads_them(hopper):
-    x, down = quantized(random(hopper, 200, 80), FP8), quantized(random(hopper, 72, 400), FP8)
-    # The last blocks lie so far below the first that one amax for the row would flush them to zero.
-    sizes = 2.0 ** (-3 * (torch.arange(400, device=hopper.device)[:, None] // AMAX_BLOCK))
-    halves = [quantized(random(hopper, 400, 80) * sizes / 9, FP8) for _ in range(2)]
-    outputs = [cuda.result_for(x, 400, FP8) for _ in range(3)]
-    cuda.activation("silu", x, halves, torch.bfloat16, outputs)
-    gate, up = (F.linear(in_float64(x), in_float64(half)) for half in halves)
-    for found, expected in zip(outputs, (gate, up, F.silu(gate) * up), strict=True):
-        blocks = zip(in_float64(found).split(AMAX_BLOCK, 1), expected.split(AMAX_BLOCK, 1), strict=True)
-        assert max(accuracy.relative_error(*pair) for pair in blocks) < 0.03
-    expected = F.linear(in_float64(outputs[2]), in_float64(down))
-    assert accuracy.relative_error(cuda.product(outputs[2], down, torch.bfloat16), expected) < 3e-3
+def test_each_expert_sums_its_own_tiles_in_fp8(hopper):
+    counts, ends = [0, 1, 300, 0, 128], torch.tensor([0, 1, 301, 301, 429], dtype=torch.int32, device=hopper.device)
+    a, b = (random(hopper, 429, width).to(FP8).float().split(counts) for width in (144, 208))
+
+    def tiled(parts):
+        tiles = parts[0].new_full((429 // 128 + len(counts), parts[0].shape[1], 128), torch.nan)
+        for expert, part in enumerate(parts):
+            for index, rows in enumerate(part.split(128) if len(part) else ()):
+                tiles[sum(counts[:expert]) // 128 + expert + index] = F.pad(rows.T, (0, 128 - len(rows)))
+        return tiles.flatten(0, 1).to(FP8)
+
+    amax = FULL_SCALE[FP8] ** 2 * 2.0 ** torch.arange(5, device=hopper.device)
+    found = cuda.outer_of_tiles(tiled(a), QuantizedTensor(tiled(b), amax), random(hopper, 5, 144, 208), ends)
+    expected = torch.stack([x.double().T @ y.double() * 2**e for e, (x, y) in enumerate(zip(a, b, strict=True))])
+    assert accuracy.relative_error(found, expected) < 1e-3
+    assert not found[[0, 3]].any()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "vit"])
+def test_fp8_results_have_an_amax_for_each_block_and_the_next_product_reads_them(hopper):
+    x, down = quantized(random(hopper, 200, 80), FP8), quantized(random(hopper, 72, 400), FP8)
+    # The last blocks lie so far below the first that one amax for the row would flush them to zero.
+    sizes = 2.0 ** (-6 * (torch.arange(400, device=hopper.device)[:, None] // AMAX_BLOCK))
+    first, hidden = quantized(random(hopper, 400, 80) * sizes / 9, FP8), cuda.result_for(x, 400, FP8)
+    cuda.activation("gelu", x, (first,), torch.bfloat16, (None, None, hidden))
+    expected = F.gelu(F.linear(in_float64(x), in_float64(first)))
+    blocks = zip(in_float64(hidden).split(AMAX_BLOCK, 1), expected.split(AMAX_BLOCK, 1), strict=True)
+    assert max(accuracy.relative_error(*pair) for pair in blocks) < 0.03
+    expected = F.linear(in_float64(hidden), in_float64(down))
+    assert accuracy.relative_error(cuda.product(hidden, down, torch.bfloat16), expected) < 3e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_a_model_whose_every_product_pays(family, hopper, monkeypatch):
-    monkeypatch.setattr(cuda, "LEAST_MATRIX", 0)
-    for name in ("_LEAST_WORK", "_LEAST_SHARE"):
-        monkeypatch.setattr(availability, name, 0)
+    for name in ("_LEAST_MATRIX", "_LEAST_CLASSES", "_LEAST_ROWS"):
+        monkeypatch.setattr(wide, name, 0)
+    monkeypatch.setattr(availability, "_LEAST_SHARE", 0)
     kinds, run_gemm = set(), products.run_gemm
 
-    def watched(a, halves, dtype, epilogue, ends=None):
-        kinds.add(epilogue.formula if a.stride(1) == 1 else "outer")
-        kinds.update("residual" for addend in epilogue.addends if addend is not None and addend.dtype is torch.float32)
-        return run_gemm(a, halves, dtype, epilogue, ends)
+    def watched(a, halves, dtype, epilogue, ends=None, is_outer=False):
+        is_residual = epilogue.formula == "plain" and epilogue.addends
+        kinds.add("outer" if is_outer else "residual" if is_residual else epilogue.formula)
+        return run_gemm(a, halves, dtype, epilogue, ends, is_outer)
 
-    def gradients(model, autocast=True):
-        with torch.autocast(hopper.device, torch.float16, enabled=autocast):
-            return padding.flat(models.loss_and_gradients(model, batch))
+    def gradients(model):
+        return padding.flat(models.loss_and_gradients(model, batch))
 
     monkeypatch.setattr(products, "run_gemm", watched)
-    plain, batch = models.language_model(family).to(hopper.device), models.batch_for(family, hopper.device)
-    patched, exact = fw.patch(copy.deepcopy(plain), graphs=False), gradients(plain, False)
+    plain, batch = models.language_model(family, vocab_size=104).to(hopper.device).half(), models.tokens(hopper.device)
+    patched, exact = fw.patch(copy.deepcopy(plain), graphs=False), gradients(copy.deepcopy(plain).float())
     found, expected = (accuracy.relative_error(gradients(model), exact) for model in (patched, plain))
     assert found < 2 * expected
-    assert kinds >= {"plain", "outer", "activation", "gradient"}
-    assert "residual" in kinds or family != "llama"
+    assert kinds == {"plain", "outer", "activation", "gradient"} | ({"residual"} if family != "bert" else set())

@@ -18,7 +18,7 @@ from fusewire.kernels.cpu.poly_norm import poly_norm_bwd, poly_norm_fwd
 from fusewire.kernels.cpu.products import dact_product, linear_activation, product
 from fusewire.kernels.cpu.rope import rope_bwd, rope_fwd
 from fusewire.kernels.four_bit import expand
-from fusewire.kernels.torch.experts import grouped_outer8
+from fusewire.kernels.torch.experts import grouped_outer8, spread_rows
 from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import gate_and_keep, kept_gate_backward, outer_product
 

@@ -12,7 +12,7 @@ from fusewire.runtime.backends import INTERPRETING
 
 _PROBE = 'extern "C" __global__ __cluster_dims__(2, 1, 1) void probe() { asm("wgmma.fence.sync.aligned;"); }'
 _OTHER_GPU = "it is written for compute capability 9.0"
-LEAST_MATRIX, _LEAST_WORK, _LEAST_SHARE = 2**20, 2**34, 0.92
+_LEAST_SHARE = 0.92
 
 
 @functools.cache
@@ -39,18 +39,7 @@ def serves(x: Tensor, dtype: torch.dtype, *widths: int) -> bool:
     return all(width and width % 8 == 0 for width in (x.shape[1], *widths))
 
 
-def _fills_waves(x: Tensor, rows: int, n: int, tile_n: int) -> bool:
-    """Whether little of the processors' time goes to padding and to the last wave. The library has more tile shapes."""
-    pairs, clusters = -(-rows // 256) * -(-n // tile_n), devices.gpu(x.get_device()).processors // 2
-    return rows * n >= _LEAST_SHARE * -(-pairs // clusters) * clusters * 256 * tile_n
-
-
-def product_pays(x: Tensor, n: int) -> bool:
-    """Whether a bare 16-bit product of these rows is faster than the library's."""
-    rows, k = x.shape
-    return rows * n * k >= _LEAST_WORK and _fills_waves(x, rows, n, 256 if k > 4096 else 192)
-
-
-def outer_pays(a: Tensor, n: int) -> bool:
-    rows, m = a.shape
-    return rows * n * m >= _LEAST_WORK and _fills_waves(a, m, n, 256)
+def fills_waves(x: Tensor, m: int, n: int) -> bool:
+    """Whether little of the time for an [m, n] result goes to padding and to the last wave of tiles."""
+    pairs, clusters = -(-m // 256) * -(-n // 192), devices.gpu(x.get_device()).processors // 2
+    return m * n >= _LEAST_SHARE * -(-pairs // clusters) * clusters * 256 * 192

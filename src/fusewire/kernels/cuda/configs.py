@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 MOST_ROWS = 2**30
+_NARROW_EXPERT = 1536
 
 
 class Problem(NamedTuple):
@@ -17,7 +18,7 @@ class Problem(NamedTuple):
     halves: int = 1
     b_is_k_major: bool = True
     is_grouped: bool = False
-    # Whether it is `a.T @ b`, a sum over rows.
+    # Whether it is `a.T @ b`, a sum over rows. In fp8 its operands are tiles of 128 rows, each one transposed.
     is_outer: bool = False
     # Functions in `formulas.cuh`.
     formula: str = "plain"
@@ -58,22 +59,23 @@ class Config(NamedTuple):
 
 
 def plan(problem: Problem, n: int, k: int) -> Config:
-    inputs, is_long = sum(problem.input_items), k * problem.operand.itemsize > 8192
+    """From sweeps on an H100. Tiles that two warp groups share suit long sums, whose epilogue hardly counts."""
+    inputs, is_quantized = sum(problem.input_items), problem.operand.itemsize == 1
     if problem.has_amax_blocks:
         return Config(128, 256, False, output_boxes=2)
-    if 1 in problem.output_items:
-        if problem.halves == 1 and problem.formula == "activation":
-            return Config(128, 256, False, "b", 128, 2)
-        return Config(64, 256, True, "b", 128, 2) if problem.halves == 2 else Config(128, 128, True, "b", 128, 2, 2)
-    if problem.is_outer and not problem.is_grouped:
-        return Config(128, 192, True, "b", 128, 2, 2) if inputs else Config(128, 256, False, "b", 128, 2)
     if problem.halves == 2:
-        shares = "a" if problem.is_grouped and n <= 1536 and n % 192 == 0 else "b"
+        shares = "a" if problem.is_grouped and n <= _NARROW_EXPERT and n % 192 == 0 else "b"
         return Config(128, 192 if problem.b_is_k_major else 128, True, shares, input_slots=3, band=16)
-    if problem.formula == "plain" and is_long and inputs <= 2:
-        return Config(
-            128, 256, False, "b", *((64, 2, 2) if inputs else (128 if problem.operand.itemsize == 2 else 64, 2))
-        )
-    if problem.formula == "plain" and not inputs:
-        return Config(128, 128 if n <= 1280 and problem.operand.itemsize == 1 else 192, True, "b", 128, 2)
-    return Config(128, 192, True, "b", 128, 3 if inputs <= 4 else 2, 2, evicts=True)
+    if problem.formula == "plain":
+        if k * problem.operand.itemsize > 8192 and inputs <= 2:
+            return Config(128, 256, False, "b", 64 if inputs or is_quantized else 128, 2, 2 if inputs else 1)
+        return Config(128, 128 if n <= 1280 and is_quantized else 192, True, "b", 128, 2, 2 if inputs else 1)
+    # GELU takes longer than a product in 8 bits.
+    if 1 in problem.output_items:
+        return Config(128, 128, True, "b", 128, 2, overlaps=True)
+    is_gated = problem.input_items[3] > 0
+    if is_quantized and not is_gated:
+        return Config(128, 128, True, "b", 128, 2, 2, evicts=True, overlaps=inputs <= 2)
+    if problem.is_grouped and n <= _NARROW_EXPERT:
+        return Config(*((64, 256, True, "b") if is_quantized else (128, 128, True, "a")), 128, 3, 2, evicts=True)
+    return Config(128, 192, True, "b", 128, 3 if inputs <= 4 else 2, 2, evicts=not is_gated)

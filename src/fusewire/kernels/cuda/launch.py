@@ -14,14 +14,14 @@ from fusewire.kernels.operands import FULL_SCALE, Matrix, QuantizedTensor
 from fusewire.runtime import devices, driver, nvrtc, warmup
 
 # What follows the maps in `Arguments`, padded to that struct's alignment.
-_ARGUMENTS = struct.Struct("14P5if56x")
+_ARGUMENTS = struct.Struct("12P5if8x")
 _NO_MAP = bytes(driver.TENSOR_MAP_BYTES)
 
 
 class Epilogue(NamedTuple):
     """What becomes of a product. `formulas.cuh` says what each formula's three outputs are, and None skips one.
 
-    An output may be one of the inputs. An 8-bit one, in or out, is in fp8 with an amax for each block of a row.
+    An output may be one of the inputs. An 8-bit one is in fp8 with an amax for each block of a row.
     """
 
     outputs: Sequence[Matrix | None]
@@ -31,7 +31,7 @@ class Epilogue(NamedTuple):
     biases: Sequence[Tensor] = ()
     addends: Sequence[Tensor] = ()
     # The gate and any up of a gradient.
-    kept: Sequence[Matrix] = ()
+    kept: Sequence[Tensor] = ()
     # With them, a gradient returns partial sums of their gradient.
     row_weights: Tensor | None = None
     # Whether to return partial sums down the columns of the first output.
@@ -56,8 +56,8 @@ _kernel = functools.cache(Kernel)
 
 
 @functools.cache
-def _plan(problem: Problem, n: int, k: int, config: Config | None) -> tuple[Kernel, Config]:
-    config = config or configs.plan(problem, n, k)
+def _plan(problem: Problem, n: int, k: int) -> tuple[Kernel, Config]:
+    config = configs.plan(problem, n, k)
     return _kernel(source.source(problem, config)), config
 
 
@@ -92,23 +92,25 @@ def run_gemm(
     dtype: torch.dtype,
     epilogue: Epilogue,
     ends: Tensor | None = None,
-    config: Config | None = None,
+    is_outer: bool = False,
 ) -> Tensor | None:
     """`a @ half.T` for one or two halves of the same shape and layout. Returns any partial sums, to add down dim 0.
 
     Every row starts on 16 bytes. With `ends`, a half is a stack of matrices, and each has its rows of `a`.
-    An `a` that is stored transposed makes it an outer product, and `ends` then cut the sum into one for each group.
+    An outer product is `a.T @ half`, and `ends` then cut its sum into one for each group.
     """
     (x, *bs), (a_amax, *b_amax) = _split((a, *halves), 3)
-    inputs, input_amax = _split((*epilogue.addends, *[None] * (2 - len(epilogue.addends)), *epilogue.kept), 4)
+    inputs = *(*epilogue.addends, None, None)[:2], *(*epilogue.kept, None, None)[:2]
     outputs, output_amax = _split(epilogue.outputs, 3)
     (rows, k), n, biases, device = x.shape, bs[0].shape[-2], epilogue.biases, x.get_device()
-    is_outer, groups = x.stride(1) != 1, 1 if ends is None else len(ends)
+    groups, b_is_k_major = 1 if ends is None else len(ends), bs[0].stride(-1) == 1
+    if is_outer:
+        rows, n, k, b_is_k_major = len(outputs[0]) // groups, outputs[0].shape[1], len(x), x.element_size() == 1
     problem = Problem(
         x.dtype,
         dtype,
         len(halves),
-        bs[0].stride(-1) == 1,
+        b_is_k_major,
         ends is not None,
         is_outer,
         epilogue.formula,
@@ -117,11 +119,11 @@ def run_gemm(
         tuple([0 if matrix is None else matrix.element_size() for matrix in inputs]),
         tuple([0 if matrix is None else matrix.element_size() for matrix in outputs]),
         a_amax is not None and a_amax.ndim == 2,
-        (0, 0) if a_amax is None else _amax_strides(b_amax[0], ends is not None),
+        (0, 0) if b_amax[0] is None else _amax_strides(b_amax[0], ends is not None),
         epilogue.row_weights is not None,
         epilogue.sums_columns,
     )
-    kernel, config = _plan(problem, n, 0 if is_outer else k, config)
+    kernel, config = _plan(problem, n, 0 if is_outer else k)
     across, row_sums, column_sums = -(-n // (config.n // problem.halves)), None, None
     if problem.sums_columns:
         own_rows = config.m if config.takes_turns else config.m // 2
@@ -130,25 +132,20 @@ def run_gemm(
         row_sums = x.new_empty((across, rows), dtype=torch.float32)
     if not warmup.rehearsal.is_on:
         b_height = (config.n if problem.b_is_k_major else 64) // config.b_parts(problem)
-        if is_outer:
-            maps = [_rows_map(x.t(), 128, 64), _rows_map(bs[0].t(), 128, b_height), _NO_MAP]
-        else:
-            maps = [_rows_map(x, 128, config.m // (2 if config.shares == "a" else 1))]
-            maps += [_b_map(b, b_height) for b in bs]
+        a_height = 64 if is_outer and not b_is_k_major else config.m // (2 if config.shares == "a" else 1)
+        maps = [
+            _rows_map(x, 128, a_height),
+            *[(_rows_map(b, 128, b_height) if is_outer else _b_map(b, b_height)) for b in bs],
+        ]
         maps += [_rows_map(matrix, config.box_width, 64) for matrix in (*inputs, *outputs)]
-        vectors = a_amax, *b_amax, *input_amax[2:], *output_amax, *(*biases, None, None)[:2], epilogue.row_weights
+        vectors = a_amax, *b_amax, *output_amax, *(*biases, None, None)[:2], epilogue.row_weights
         addresses = [0 if vector is None else vector.data_ptr() for vector in (*vectors, row_sums, column_sums, ends)]
-        scalars = (
-            rows,
-            n,
-            k if is_outer else k * x.element_size(),
-            groups,
-            config.band,
-            FULL_SCALE.get(x.dtype, 1.0) ** -2,
-        )
+        depth, unit = k if is_outer else k * x.element_size(), FULL_SCALE.get(x.dtype, 1.0) ** -2
         most_clusters = ((groups if is_outer else 1) * rows // config.m + groups) * across
         blocks = min(most_clusters, devices.gpu(device).processors // config.cluster) * config.cluster
-        kernel(device, blocks, b"".join((*maps, _ARGUMENTS.pack(*addresses, *scalars))))
+        kernel(
+            device, blocks, b"".join((*maps, _ARGUMENTS.pack(*addresses, rows, n, depth, groups, config.band, unit)))
+        )
     return row_sums if column_sums is None else column_sums
 
 

@@ -77,7 +77,17 @@ def residual_product(x: Matrix, matrix: Matrix, dtype: torch.dtype, bias: Tensor
 def outer(a: Tensor, b: Tensor, out: Tensor, adds: bool = False, ends: Tensor | None = None) -> Tensor:
     """Fill the contiguous `out` with `a.T @ b`, or add that to it. With `ends` it has a matrix for each expert."""
     rows = out.view(-1, b.shape[1])
-    run_gemm(_aligned(a).t(), (_aligned(b).t(),), a.dtype, Epilogue((rows,), addends=(rows,) * adds), ends)
+    run_gemm(_aligned(a), (_aligned(b),), a.dtype, Epilogue((rows,), addends=(rows,) * adds), ends, is_outer=True)
+    return out
+
+
+def outer_of_tiles(a: Tensor, b: QuantizedTensor, out: Tensor, ends: Tensor) -> Tensor:
+    """`outer` in fp8, whose tensor cores cannot transpose. `b` has an amax for each expert, which stands for both.
+
+    An operand is [tiles · width, 128]: each 128 rows of an expert, transposed and padded with zeros. Expert `e`'s tiles
+    are numbered from `start // 128 + e` on.
+    """
+    run_gemm(a, (b,), out.dtype, Epilogue((out.view(-1, out.shape[2]),)), ends, is_outer=True)
     return out
 
 
@@ -105,7 +115,7 @@ def gradient(
     dy: Matrix,
     matrix: Matrix,
     dtype: torch.dtype,
-    kept: Sequence[Matrix],
+    kept: Sequence[Tensor],
     outputs: Sequence[Matrix | None],
     addend: Any = None,
     sums_columns: bool = False,

@@ -10,6 +10,7 @@ from fusewire.kernels.torch.experts import (
     grouped_outer8,
     grouped_product,
     grouped_product8,
+    spread_rows,
 )
 from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.kernels.experts import Gate
+from fusewire.kernels.experts import Gate, Route
 from fusewire.kernels.operands import QuantizedTensor
 from fusewire.kernels.torch.linear import apply, outer_product, product, through
 from fusewire.runtime.tensors import widened
@@ -49,7 +49,7 @@ def grouped_product8(
     return out
 
 
-def grouped_outer8(a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+def grouped_outer8(a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype, most_rows: int) -> Tensor:
     return torch.stack([outer_product(_rows_of(a, rows), _rows_of(b, rows), dtype) for _, rows in groups(ends)])
 
 
@@ -99,3 +99,7 @@ def gate_bwd(
 
 def combine_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows].where(rows[..., None] >= 0, 0).sum(1, dtype=widened(x)).to(x.dtype)
+
+
+def spread_rows(x: Tensor, way: Route) -> Tensor:
+    return x.index_select(0, way.tokens.clamp(min=0))

@@ -8,7 +8,7 @@ from fusewire.kernels.triton.quantize.formats import dequantize, quantize_tensor
 from fusewire.kernels.triton.quantize.four_bit import expand, requantize
 from fusewire.kernels.triton.rowwise.activations import activate, activate_backward, gate_and_keep, kept_gate_backward
 from fusewire.kernels.triton.rowwise.dropout import dropout_add
-from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd
+from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd, spread_rows
 from fusewire.kernels.triton.rowwise.gather import gather_rows
 from fusewire.kernels.triton.rowwise.loss import softmax
 from fusewire.kernels.triton.rowwise.modulation import modulated_norm_bwd, modulated_norm_fwd

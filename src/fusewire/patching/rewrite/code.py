@@ -101,8 +101,8 @@ class Writer:
         ]
 
     def _residuals(self, node: Node) -> list[str]:
-        """The inputs of its norms that otherwise only adds read. Those then read the segment's copy of them."""
-        inputs = {step.args[0].code for step in node.parts if step.op == "norm" and len(step.args) == 1}
+        """The inputs of its norms and products that otherwise only adds read. Those then read the segment's copy."""
+        inputs = {step.args[0].code for step in node.parts if step.op in ("norm", "products") and len(step.args) == 1}
         found = []
         for name in sorted(inputs - node.writes() - node.detail):
             others = [other for other in self._uses.readers[name] if other is not node and other.op not in METADATA]

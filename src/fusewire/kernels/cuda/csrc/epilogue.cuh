@@ -11,7 +11,7 @@ template <>
 constexpr int ITEMS_BEFORE<0> = 0;
 
 // A matrix in fp8 has an amax for each row of each piece.
-constexpr bool KEEPS_FP8 = INPUTS[2] == 1, HAS_FP8 = OUTPUTS[0] == 1 || OUTPUTS[2] == 1 || KEEPS_FP8;
+constexpr bool HAS_FP8 = OUTPUTS[0] == 1 || OUTPUTS[2] == 1;
 constexpr int PIECE = HAS_FP8 ? AMAX_BLOCK : BOX_WIDTH / 2, PIECES = WIDTH / PIECE * SLABS;
 constexpr int BOX_BYTES = 64 * BOX_WIDTH, INPUT_BYTES = 64 * PIECE * ITEMS_BEFORE<4>;
 constexpr bool HAS_COLUMNS = IS_QUANTIZED || BIAS_ITEM;
@@ -48,8 +48,7 @@ class Epilogue {
   template <int OUTPUT>
   struct Held {
     static constexpr int ITEM = OUTPUTS[OUTPUT];
-    // Rounding has raised some of the kept values, so their product might no longer fit in float16.
-    static constexpr bool IS_WIDE = ITEM == 4 || (OUTPUT == 2 && KEEPS_FP8);
+    static constexpr bool IS_WIDE = ITEM == 4;
     unsigned narrow[IS_WIDE ? 1 : PIECE / 4];
     float2 wide[IS_WIDE ? PIECE / 4 : 1];
     float largest[2] = {};
@@ -62,8 +61,6 @@ class Epilogue {
         narrow[i] = to_16_bits(pair);
       if constexpr (ITEM == 1) largest[i % 2] = max_or_nan(largest[i % 2], max_or_nan(fabsf(pair.x), fabsf(pair.y)));
     }
-
-    INLINE float2 get(int i) const { return IS_WIDE ? wide[i] : from_16_bits(narrow[i]); }
   };
 
   INLINE bool is_leader() const { return warp == 0 && is_elected(); }
@@ -100,15 +97,13 @@ class Epilogue {
   }
 
   template <int INPUT>
-  INLINE float2 read(int piece, int i, float scale = 1) const {
+  INLINE float2 read(int piece, int i) const {
     constexpr int ITEM = INPUTS[INPUT];
     int box = (PIECE * ITEMS_BEFORE<INPUT> + i / 2 * 8 * ITEM) / BOX_WIDTH;
     const char* pair = space.inputs + piece % INPUT_SLOTS * INPUT_BYTES + box * BOX_BYTES + place(ITEM, i);
     if (ITEM == 0) return {1, 1};
     if (ITEM == 4) return *(const float2*)pair;
-    if (ITEM == 2) return from_16_bits(*(const unsigned*)pair);
-    float2 values = from_fp8(*(const unsigned short*)pair);
-    return {values.x * scale, values.y * scale};
+    return from_16_bits(*(const unsigned*)pair);
   }
 
   template <int HALF>
@@ -136,7 +131,7 @@ class Epilogue {
     for (int line = 0; line < 2 * (ITEM == 1); ++line) {
       float largest = max_or_nan(held.largest[line], exchange(held.largest[line], 1));
       largest = max_or_nan(largest, exchange(largest, 2));
-      float amax = amax_of(held.IS_WIDE ? largest : rounded({largest, 0}).x);
+      float amax = amax_of(rounded({largest, 0}).x);
       factors[line] = FP8_FULL_SCALE * reciprocal(fmaxf(amax, LEAST_AMAX));
       if (lane % 4 == 0 && is_inside(piece, line)) given.output_amax[OUTPUT][amax_place(piece, line)] = amax;
     }
@@ -147,8 +142,10 @@ class Epilogue {
         char* pair = box + place(ITEM, i);
         if (ITEM == 4) *(float2*)pair = held.wide[i];
         if (ITEM == 2) *(unsigned*)pair = held.narrow[i];
-        if (ITEM == 1)
-          *(unsigned short*)pair = to_fp8({held.get(i).x * factors[i % 2], held.get(i).y * factors[i % 2]});
+        if constexpr (ITEM == 1) {
+          float2 values = from_16_bits(held.narrow[i]);
+          *(unsigned short*)pair = to_fp8({values.x * factors[i % 2], values.y * factors[i % 2]});
+        }
       }
       show_to_copy_engine();
       // The barrier then also says that the next box is free.
@@ -210,7 +207,7 @@ class Epilogue {
     tile = own;
     UNROLL
     for (int i = 0; i < 2 * SLABS; ++i) {
-      if (IS_QUANTIZED && !HAS_AMAX_BLOCKS) row_amax[i / 2][i % 2] = for_row(given.a_amax, i / 2, i % 2);
+      if (IS_QUANTIZED && !HAS_AMAX_BLOCKS) row_amax[i / 2][i % 2] = IS_OUTER ? 1 : for_row(given.a_amax, i / 2, i % 2);
       row_weights[i / 2][i % 2] = HAS_ROW_WEIGHTS ? for_row(given.row_weights, i / 2, i % 2) : 1;
     }
     UNROLL
@@ -250,12 +247,6 @@ class Epilogue {
     int boxes = 0;
     repeat<PIECES>([&](auto turn) {
       constexpr int piece = turn.value, slab = piece % SLABS;
-      float kept_scales[2][2] = {};
-      UNROLL
-      for (int i = 0; i < 4 * KEEPS_FP8; ++i) {
-        if (is_inside(piece, i % 2))
-          kept_scales[i / 2][i % 2] = given.kept_amax[i / 2][amax_place(piece, i % 2)] / FP8_FULL_SCALE;
-      }
       if (INPUT_BYTES) {
         wait(loaded[piece % INPUT_SLOTS], parities >> piece % INPUT_SLOTS & 1);
         parities ^= 1 << piece % INPUT_SLOTS;
@@ -267,7 +258,7 @@ class Epilogue {
       for (int i = 0; i < PIECE / 4; ++i) {
         float2 left = product<0>(sums[slab], piece, i),
                right = HALVES == 2 ? product<HALVES - 1>(sums[slab], piece, i) : left;
-        float2 gate = read<2>(piece, i, kept_scales[0][i % 2]), up = read<3>(piece, i, kept_scales[1][i % 2]);
+        float2 gate = read<2>(piece, i), up = read<3>(piece, i);
         Results x = FORMULA({left.x, right.x, gate.x, up.x, row_weights[slab][i % 2]});
         Results y = FORMULA({left.y, right.y, gate.y, up.y, row_weights[slab][i % 2]});
         first.set(i, x, y), second.set(i, x, y), third.set(i, x, y);

@@ -9,6 +9,7 @@ struct Stage {
   char a[TILE_M * 128], b[TILE_N * 128];
 };
 
+constexpr bool A_IS_K_MAJOR = !IS_OUTER || IS_QUANTIZED;
 constexpr int WORKSPACES = SHARES_WORKSPACE ? 1 : 2;
 constexpr int STAGES = (SHARED_BYTES - 1024 - WORKSPACES * sizeof(Workspace)) / sizeof(Stage);
 static_assert(STAGES >= 3, "the epilogue leaves too little shared memory");
@@ -41,12 +42,14 @@ INLINE void fetch(bool is_shared, char* box, const TensorMap& map, Place at, Bar
 INLINE void fetch_a(const Arguments& given, Tile tile, int step, Stage& stage, Barrier& barrier) {
   constexpr int ROWS = TILE_M / PAIR_N;
   const int first = cluster_rank() % PAIR_N * ROWS;
-  if (!IS_OUTER)
-    fetch(SHARES_A, stage.a + first * 128, given.a, in_rows(step * 128, tile.row + first, tile.end), barrier);
+  const int own = tile.row - tile.group * given.rows + first;
+  if (A_IS_K_MAJOR) {
+    Place at = IS_OUTER ? in_steps(tile, step, own, given.rows) : in_rows(step * 128, tile.row + first, tile.end);
+    fetch(SHARES_A, stage.a + first * 128, given.a, at, barrier);
+  }
   UNROLL
-  for (int row = 0; IS_OUTER && row < ROWS; row += 64) {
-    int x = (tile.row - tile.group * given.rows + first + row) * 2;
-    Place at = in_rows(x, tile.first_term + step * 64, tile.end_of_terms);
+  for (int row = 0; !A_IS_K_MAJOR && row < ROWS; row += 64) {
+    Place at = in_rows((own + row) * 2, tile.first_term + step * 64, tile.end_of_terms);
     fetch(SHARES_A, stage.a + (first + row) * 128, given.a, at, barrier);
   }
 }
@@ -57,7 +60,8 @@ INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage
   if (B_IS_K_MAJOR) {
     const TensorMap& map = given.b[HALVES == 2 ? part : 0];
     int row = tile.column + (HALVES == 2 ? 0 : part * ROWS);
-    fetch(SHARES_B, stage.b + part * ROWS * 128, map, {step * 128, row, tile.group, 0}, barrier);
+    Place at = IS_OUTER ? in_steps(tile, step, row, given.n) : Place{step * 128, row, tile.group, 0};
+    fetch(SHARES_B, stage.b + part * ROWS * 128, map, at, barrier);
   }
   UNROLL
   for (int column = 0; !B_IS_K_MAJOR && column < TILE_N; column += 64) {
@@ -132,7 +136,7 @@ class Consumer {
     for (int depth = 0; depth < 4; ++depth) {
       UNROLL
       for (int slab = 0; slab < SLABS; ++slab) {
-        int a_offset = slab * 64 * 128 + depth * (IS_OUTER ? 16 * 128 : 32),
+        int a_offset = slab * 64 * 128 + depth * (A_IS_K_MAJOR ? 32 : 16 * 128),
             b_offset = depth * (B_IS_K_MAJOR ? 32 : 16 * 128);
         multiply(sums[slab], a + a_offset / 16, b + b_offset / 16, adds || depth);
       }

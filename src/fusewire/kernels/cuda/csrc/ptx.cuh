@@ -185,9 +185,3 @@ INLINE unsigned short to_fp8(float2 pair) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(pair.y), "f"(pair.x));
   return bits;
 }
-
-INLINE float2 from_fp8(unsigned short bits) {
-  unsigned halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bits));
-  return from_float16(halves);
-}

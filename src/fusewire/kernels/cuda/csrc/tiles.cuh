@@ -5,7 +5,7 @@
 // In this order `launch.py` packs them.
 struct Arguments {
   TensorMap a, b[2], inputs[4], outputs[3];
-  const float *a_amax, *b_amax[2], *kept_amax[2];
+  const float *a_amax, *b_amax[2];
   float* output_amax[3];
   const void* bias[2];
   const float* row_weights;
@@ -49,6 +49,12 @@ struct Tile {
 // box to its place. One map thus serves every row count and every expert.
 INLINE Place in_rows(int byte, int first, int end) { return {byte, MOST_ROWS - max(end - first, 0), end, MOST_ROWS}; }
 
+// The operands of an outer product in fp8 are stored as one [width, 128] matrix for each step.
+INLINE Place in_steps(Tile tile, int step, int row, int width) {
+  int first = (tile.first_term / 128 + tile.group + step) * width;
+  return in_rows(0, first + row, tile.first_term < tile.end_of_terms ? first + width : 0);
+}
+
 // Tiles run down bands of rows, so that the blocks share operands in L2.
 class Schedule {
   const Arguments& given;
@@ -77,7 +83,7 @@ class Schedule {
       tile.first_term = IS_GROUPED && group ? given.ends[group - 1] : 0;
       tile.end_of_terms = IS_GROUPED ? given.ends[group] : given.depth;
       // A sum of no terms takes one step of zeros.
-      tile.steps = max(ceil_divide(tile.end_of_terms - tile.first_term, 64), 1);
+      tile.steps = max(ceil_divide(tile.end_of_terms - tile.first_term, IS_QUANTIZED ? 128 : 64), 1);
     }
     return true;
   }

@@ -132,7 +132,7 @@ def _tiles_plan(width: int, upper: int, rows: int, groups: int) -> Launch:
     )
 
 
-def grouped_outer8(a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+def grouped_outer8(a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: torch.dtype, most_rows: int) -> Tensor:
     device, groups, widths = ends.get_device(), len(ends), (a.values.shape[1], b.values.shape[1])
     launch, programs, rows = _outer_plan(device, *widths, 1, None)
     tiles, tops, operands = len(a.values) // rows + groups, a.amax.new_empty(groups), []
@@ -142,5 +142,9 @@ def grouped_outer8(a: QuantizedTensor, b: QuantizedTensor, ends: Tensor, dtype: 
         tensors = values, a.amax, b.amax, tops, ends, operands[-1]
         _tiles_plan(width, upper, rows, groups)(device, tiles * -(-width // _TILE_COLUMNS), tensors)
     out = tops.new_empty((groups, *widths), dtype=dtype)
+    # Hopper's GEMM keeps each sum in the tensor cores.
+    is_short = most_rows <= MOST_FAST_FP8_TERMS and rows == 128 and tiles * max(widths) <= cuda.MOST_ROWS
+    if is_short and cuda.serves(a.values, dtype, widths[1]):
+        return cuda.outer_of_tiles(operands[0], QuantizedTensor(operands[1], tops), out, ends)
     launch(device, groups * programs, (*operands, tops, out, ends))
     return out

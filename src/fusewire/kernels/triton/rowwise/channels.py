@@ -29,13 +29,14 @@ class Config:
     unroll: int
     warps: int
     residents: int
-    stages: int = 1
+    stages: int
 
 
 def _config(width: int, center: bool, vector: int, is_backward: bool) -> Config:
-    if width >= 256 and not is_backward:
-        return Config(width, center, vector, 32, 64, 4, 8, 2)
-    return Config(width, center, vector, 64, min(triton.next_power_of_2(width), 16), 2, 2, 8)
+    """From a sweep on an H100. Wide rows get few programs, so that their second walk finds them in L2."""
+    if width < 256:
+        return Config(width, center, vector, 64, min(triton.next_power_of_2(width), 16), 2, 2, 8, 1)
+    return Config(width, center, vector, 32, 64, *((1, 4, 2, 4) if is_backward else (4, 8, 2, 1)))
 
 
 @functools.cache

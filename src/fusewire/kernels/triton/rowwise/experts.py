@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewire.kernels.experts import Gate
+from fusewire.kernels.experts import Gate, Route
 from fusewire.kernels.triton.functions import value_and_slope
 from fusewire.kernels.triton.rowwise.flat import flat_launch, places
 from fusewire.runtime.launch import kernel
@@ -108,6 +108,25 @@ def _combine(
     tl.store(out_ptr + token * WIDTH + column, total, inside)
 
 
+@kernel
+def _spread(
+    x_ptr,
+    rows_ptr,
+    out_ptr,
+    tokens: tl.int64,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHOICES: tl.constexpr,
+):
+    """A token is read once, where a gather would read it for each of its choices."""
+    token, column, inside = places(tokens, WIDTH, ROWS, COLUMNS)
+    values = tl.load(x_ptr + token * WIDTH + column, inside)
+    for choice in tl.static_range(CHOICES):
+        row = tl.load(rows_ptr + token * CHOICES + choice, token < tokens, -1).to(tl.int64)
+        tl.store(out_ptr + row * WIDTH + column, values, inside & (row >= 0))
+
+
 @functools.cache
 def _gate_plan(width: int, gate: Gate) -> Callable[..., None]:
     limit = gate.limit if gate.limit < math.inf else None
@@ -115,6 +134,7 @@ def _gate_plan(width: int, gate: Gate) -> Callable[..., None]:
 
 
 _combine_plan = functools.cache(functools.partial(flat_launch, _combine))
+_spread_plan = functools.cache(functools.partial(flat_launch, _spread))
 
 
 def gate_fwd(gate: Gate, packed: Tensor, bias: Tensor | None, experts: Tensor, scales: Tensor) -> Tensor:
@@ -135,4 +155,10 @@ def gate_bwd(
 def combine_rows(x: Tensor, rows: Tensor) -> Tensor:
     out = x.new_empty((len(rows), x.shape[1]))
     _combine_plan(x.shape[1], rows.shape[1])(x.get_device(), len(rows), (x, rows.contiguous(), out))
+    return out
+
+
+def spread_rows(x: Tensor, way: Route) -> Tensor:
+    out = x.new_empty((len(way.tokens), x.shape[1]))
+    _spread_plan(x.shape[1], way.rows.shape[1])(x.get_device(), len(x), (x.contiguous(), way.rows.contiguous(), out))
     return out

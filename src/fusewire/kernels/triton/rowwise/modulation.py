@@ -47,7 +47,7 @@ def modulated_norm_bwd(x: Tensor, dy: Tensor, scale: Tensor, shift: Tensor, cent
     dx, partial = empty_like(x), x.new_empty((samples, walkers, 2, width), dtype=torch.float32)
     # A lone walker writes the gradients themselves, which here are its partial sums.
     gradients = dx, None, partial, partial[:, :, 1], partial
-    tensors = x.contiguous(), None, dy.contiguous(), None, scale.contiguous(), None, *gradients, None
+    tensors = x.contiguous(), None, dy.contiguous(), None, None, scale.contiguous(), None, *gradients, None
     launch(device, samples * walkers, tensors, rows, eps, 0.0, *norm.NO_DROPOUT, samples)
     dscale, dshift = partial.sum(1).unbind(1)
     return dx, dscale.to(scale.dtype), dshift.to(shift.dtype)

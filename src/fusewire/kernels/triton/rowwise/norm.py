@@ -81,8 +81,9 @@ def norm_bwd(
     seed: Tensor | None,
     *options: Any,
     addend: Tensor | None = None,
+    second_dy: Tensor | None = None,
 ) -> Tensors:
-    """With an `addend`, the norm's input was `x + addend`."""
+    """With an `addend`, the norm's input was `x + addend`. A `second_dy` is added to `dy`."""
     gradients = for_norm_gradients(x, dy, dsum, weight, bias, seed, *options)
     width, inner, center, eps, weight_offset, dropout_p = options[:6]
     dweight, dbias = gradients[2:]
@@ -95,14 +96,23 @@ def norm_bwd(
 
     device, rows = x.get_device(), x.numel() // width
     item = max(x.element_size(), dy.element_size())
-    inputs = 2 if dsum is None else 3
+    inputs = 2 + (dsum is not None) + (second_dy is not None)
     if addend is not None and dy.element_size() == 4:  # Two 16-bit tensors count as one.
         inputs += 1
     usual, short, most_short_rows = _backward_plans(device, width, item, center, inputs)
     launch = short if rows <= most_short_rows else usual
     split = 0 if dweight is None else width
     columns = split if dbias is None else split + width
-    tensors = (x.contiguous(), dense(addend), dy.contiguous(), dense(dsum), dense(weight), seed, *gradients)
+    tensors = (
+        x.contiguous(),
+        dense(addend),
+        dy.contiguous(),
+        dense(second_dy),
+        dense(dsum),
+        dense(weight),
+        seed,
+        *gradients,
+    )
     dropout = NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
     launch.with_gradients(tensors, dweight, dbias, split, columns, rows, eps, weight_offset, *dropout, 1)
     return gradients

@@ -28,9 +28,9 @@ def _load_sum(x_ptr, residual_ptr, seed_ptr, sum_ptr, tile, column, threshold, s
 
 
 @triton.jit
-def _load_input(x_ptr, addend_ptr, tile, column, T: tl.constexpr, LAST_USE: tl.constexpr = False):
+def _load_terms(x_ptr, addend_ptr, tile, column, T: tl.constexpr, LAST_USE: tl.constexpr = False):
     x = R.load(x_ptr, tile, column, T, LAST_USE)
-    if addend_ptr is not None:  # Forward has kept the two terms of a float32 sum.
+    if addend_ptr is not None:
         x += R.load(addend_ptr, tile, column, T, LAST_USE)
     return x
 
@@ -165,6 +165,7 @@ def backward(
     x_ptr,
     addend_ptr,
     dy_ptr,
+    second_dy_ptr,
     dsum_ptr,
     weight_ptr,
     seed_ptr,
@@ -201,20 +202,21 @@ def backward(
         R.prefetch(x_ptr, index + walkers, rows, T)
         R.prefetch(addend_ptr, index + walkers, rows, T)
         R.prefetch(dy_ptr, index + walkers, rows, T)
+        R.prefetch(second_dy_ptr, index + walkers, rows, T)
         R.prefetch(dsum_ptr, index + walkers, rows, T)
         xs = ()
         dys = ()
         for chunk in tl.static_range(T.chunks):
             column = R.columns(first_column, chunk, T)
-            xs = xs + (_load_input(x_ptr, addend_ptr, tile, column, T),)
-            dys = dys + (R.load(dy_ptr, tile, column, T),)
+            xs = xs + (_load_terms(x_ptr, addend_ptr, tile, column, T),)
+            dys = dys + (_load_terms(dy_ptr, second_dy_ptr, tile, column, T),)
 
         if not CENTER:
             pivot = 0.0
         elif T.segments == 1 and not T.reload:
             pivot = _pivot(xs, T)
         else:
-            pivot = _pivot((_load_input(x_ptr, addend_ptr, tile, R.columns(0, 0, T), T),), T)
+            pivot = _pivot((_load_terms(x_ptr, addend_ptr, tile, R.columns(0, 0, T), T),), T)
 
         terms = ()
         for chunk in tl.static_range(T.chunks):
@@ -243,8 +245,8 @@ def backward(
             for chunk in tl.static_range(T.chunks):
                 column = R.columns(first_column, chunk, T)
                 if T.reload:
-                    x = _load_input(x_ptr, addend_ptr, tile, column, T, True)
-                    dy = R.load(dy_ptr, tile, column, T, True)
+                    x = _load_terms(x_ptr, addend_ptr, tile, column, T, True)
+                    dy = _load_terms(dy_ptr, second_dy_ptr, tile, column, T, True)
                 else:
                     x, dy = xs[chunk], dys[chunk]
                 d = _deviation(x, pivot, column, T, CENTER)
