@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm in plain PyTorch: the specification, and the fallback."""
 
+import functools
 from typing import Any
 
 import torch
@@ -80,7 +81,5 @@ def modulated_norm_fwd(x: Tensor, scale: Tensor, shift: Tensor, center: bool, ep
 
 
 def modulated_norm_bwd(x: Tensor, dy: Tensor, scale: Tensor, shift: Tensor, center: bool, eps: float) -> Tensors:
-    def norm(*tensors: Tensor) -> Tensor:
-        return modulated_norm_fwd(*tensors, center, eps, dy.dtype)  # type: ignore[call-arg]
-
+    norm = functools.partial(modulated_norm_fwd, center=center, eps=eps, dtype=dy.dtype)
     return gradients_of(norm, (x, scale, shift), (True, True, True), dy)

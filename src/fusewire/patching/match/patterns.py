@@ -160,7 +160,9 @@ class Matcher:
     def _modulation(self, add: Node) -> None:
         """`norm(x) * scale + shift`. Its step checks their shapes."""
         product = self._feeding(add.args[0], "mul") if is_plain_add(add) else None
-        norm = product and _has_two_variables(product) and self._feeding(product.args[0], "norm_module")
+        if product is None or not _has_two_variables(product):
+            return
+        norm = self._feeding(product.args[0], "norm_module")
         if not norm or product.args[0].code == product.args[1].code or add.args[0].code == add.args[1].code:
             return
         formula, args = norm.detail[1], (norm.args[0], product.args[1], add.args[1])
