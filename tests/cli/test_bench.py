@@ -70,8 +70,9 @@ def test_bad_input_gets_one_message(fusewire, arguments, message):
     assert len(done.err.splitlines()) == 1
 
 
-def test_the_five_suites_have_the_published_shapes():
+def test_the_suites_have_the_published_shapes():
     sizes = {name: len(cases) for name, cases in SUITES.items()}
+    assert sizes.pop("experts") == 6
     assert sizes == {"polynorm": 32, "gemm-gelu": 10, "switchback": 20, "layernorm": 28, "loss-scaling": 4}
     for case in (*SUITES["polynorm"], *SUITES["switchback"], *SUITES["layernorm"]):
         assert figures.published({"operator": case.operator, "shape": case.shape}) is not None

@@ -42,6 +42,12 @@ def test_every_level_gives_the_same_gradients(name, precision, padded, fastest, 
         torch.testing.assert_close(found, results[0], rtol=1e-5, atol=1e-6)
 
 
+def recomputed_products(loss):
+    with mock.patch("torch.nn.functional.linear", side_effect=torch.nn.functional.linear) as linear:
+        loss.backward()
+    return sum(call.args[1].is_contiguous() for call in linear.call_args_list)  # Gradients read it transposed.
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("padded", [True, False])
 def test_the_models_own_checkpointing_skips_the_last_product(padded, reentrant, fastest):
@@ -50,10 +56,7 @@ def test_the_models_own_checkpointing_skips_the_last_product(padded, reentrant, 
     patched, plain = twins(plain, fastest.device)
     assert_same_step(patched, plain, inputs := padding.of_lengths(9, 4 if padded else 9, device=fastest.device))
     assert did(patched, "recompute") == "2 blocks recompute everything"
-    loss = patched(**inputs).loss
-    with mock.patch("torch.nn.functional.linear", side_effect=torch.nn.functional.linear) as linear:
-        loss.backward()
-    assert linear.call_count == 2 * 6
+    assert recomputed_products(patched(**inputs).loss) == 2 * 6
     assert all(layer.gradient_checkpointing for layer in patched.model.layers)
 
 
@@ -63,10 +66,7 @@ def test_blocks_that_cannot_run_as_one_node_still_checkpoint():
     patched, plain = twins(plain, recompute="auto")
     assert_same_step(patched, plain, inputs := padding.batch())
     assert did(patched, "recompute").startswith("2 blocks checkpoint as the model asks: in model.layers.0")
-    loss = patched(**inputs).loss
-    with mock.patch("torch.nn.functional.linear", side_effect=torch.nn.functional.linear) as linear:
-        loss.backward()
-    assert linear.call_count == 2 * 7
+    assert recomputed_products(patched(**inputs).loss) == 2 * 7
 
 
 def test_a_checkpoint_of_the_users_own_is_left_in_charge():

@@ -242,7 +242,9 @@ def _formula(gate: Gate, *tensors: Any) -> Tensor:
 
 def _reference(*arguments: Any) -> Tensors:
     tensors, options = arguments[:6], arguments[6:]
-    return (_formula(Gate(*options[:4]), *tensors),) if options[4] is None else MOE.emulate(tensors, options)
+    if options[4] is None or tensors[0].is_meta:
+        return (_formula(Gate(*options[:4]), *tensors),)
+    return MOE.emulate(tensors, options)
 
 
 def _forward(backend: Backend, *arguments: Any) -> Tensors:

@@ -101,7 +101,7 @@ def makes_activations(table: object) -> bool:
 
 def experts_interface_of(module: nn.Module) -> Any:
     """For a layer of experts whose forward is transformers' choice among implementations, the table of those."""
-    forward = type(module).forward
+    forward = inspect.getattr_static(type(module), "forward")  # A scripted module's cannot be read from its class.
     is_wrapper = _is(forward, "transformers", "forward") and "experts_interface" in forward.__code__.co_freevars
     return inspect.getclosurevars(forward).nonlocals["experts_interface"] if is_wrapper else None
 
