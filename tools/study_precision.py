@@ -94,11 +94,15 @@ def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.dev
         if (seed, setting, run) not in done
     }
     for job in concurrent.futures.as_completed(waiting):
+        if job.exception() is not None:  # It is raised once the other runs have been written.
+            continue
         results["runs"].append(waiting[job] | job.result())
         results["runs"].sort(key=lambda each: (each["setting"], each["seed"], each["run"]))
         draft = path.with_suffix(".draft")
         draft.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         draft.replace(path)
+    for job in waiting:
+        job.result()
     return results
 
 
