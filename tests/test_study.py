@@ -23,14 +23,18 @@ def test_a_seed_repeats_and_8_bits_stay_near_it(monkeypatch):
         for run, seed in (("bfloat16", 0), ("bfloat16", 0), ("bfloat16", 1), ("int8", 0))
     )
     assert first == again
-    assert 0 < abs(in_8_bits["in_16_bits"] - first["in_16_bits"]) < abs(other["in_16_bits"] - first["in_16_bits"])
+    assert (
+        0
+        < abs(in_8_bits["held_out_loss"] - first["held_out_loss"])
+        < abs(other["held_out_loss"] - first["held_out_loss"])
+    )
     assert (first["layers_in_8_bits"], in_8_bits["layers_in_8_bits"]) == (0, 14)
 
 
 def test_it_resumes_and_pairs_runs_by_their_seed(tmp_path, monkeypatch):
     def train(recipe, run, seed, device):
         loss = (2 + seed) * (1 + 0.01 * (1 + seed) * (run.precision == "fp8"))
-        return {"in_16_bits": loss, "as_trained": loss}
+        return {"held_out_loss": loss, "layers_in_8_bits": 0, "device": "none"}
 
     monkeypatch.setattr(study, "train", trained := mock.Mock(side_effect=train))
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -41,4 +45,4 @@ def test_it_resumes_and_pairs_runs_by_their_seed(tmp_path, monkeypatch):
     assert trained.call_count == 3 * len(study.RUNS)
     assert json.loads(path.read_text()) == results
     # For 1%, 2% and 3%, Student's t of 4.303 gives 2% ± 2.48%.
-    assert "+2.00% (-0.48% to +4.48%)" in study.table(results)
+    assert "+2.00% | -0.48% to +4.48%" in study.table(results)

@@ -58,10 +58,6 @@ def train(recipe: Recipe, run: Run, seed: int, device: torch.device) -> dict[str
         with torch.autocast(device.type, torch.bfloat16):
             return model(**batches(step, device)).loss
 
-    def held_out_loss() -> float:
-        with torch.no_grad():
-            return torch.stack([loss_at(-1 - index) for index in range(_HELD_OUT_BATCHES)]).mean().item()
-
     batches, model = _batches(recipe), models.build(dataclasses.replace(recipe, seed=seed), device)
     if run.is_patched:
         fw.patch(model, precision=run.precision, quantize_small=True)
@@ -75,11 +71,10 @@ def train(recipe: Recipe, run: Run, seed: int, device: torch.device) -> dict[str
     layers = sum(label == f"linear ({run.precision})" for label in report.fused.values())
     if report.stepped_aside or bool(run.precision) != bool(layers):
         raise RuntimeError(f"the model did not train as {run} asks:\n{report}")
-    model.eval()
-    as_trained = held_out_loss()
-    fw.unpatch(model)
-    losses = {"in_16_bits": held_out_loss(), "as_trained": as_trained}
-    return losses | {"layers_in_8_bits": layers, "device": machine.describe(device)["device"]}
+    model.eval()  # Evaluation is never in 8 bits.
+    with torch.no_grad():
+        loss = torch.stack([loss_at(-1 - index) for index in range(_HELD_OUT_BATCHES)]).mean().item()
+    return {"held_out_loss": loss, "layers_in_8_bits": layers, "device": machine.describe(device)["device"]}
 
 
 def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.device, pool: Any) -> dict[str, Any]:
@@ -106,9 +101,9 @@ def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.dev
     return results
 
 
-def differences(runs: list[dict[str, Any]], setting: str, run: str, measure: str) -> list[float]:
+def differences(runs: list[dict[str, Any]], setting: str, run: str) -> list[float]:
     """For each seed that has both, the run's held-out loss over the baseline's, less 1."""
-    losses = {(each["run"], each["seed"]): each[measure] for each in runs if each["setting"] == setting}
+    losses = {(each["run"], each["seed"]): each["held_out_loss"] for each in runs if each["setting"] == setting}
     pairs = ((loss, losses.get((BASELINE, seed))) for (name, seed), loss in losses.items() if name == run)
     return [loss / baseline - 1 for loss, baseline in pairs if baseline]
 
@@ -122,12 +117,14 @@ def interval(samples: list[float]) -> tuple[float, float]:
 def table(results: dict[str, Any]) -> str:
     lines = []
     for setting, run in itertools.product(results["settings"], list(RUNS)[1:]):
-        found = [differences(results["runs"], setting, run, measure) for measure in ("in_16_bits", "as_trained")]
-        if len(found[0]) > 1:
-            cells = ["{:+.2%} ({:+.2%} to {:+.2%})".format(statistics.fmean(each), *interval(each)) for each in found]
-            lines.append([setting, run, str(len(found[0])), *cells])
-    header = ["setting", "run", "seeds", "evaluated in bfloat16", "evaluated as trained"]
-    title = "Held-out loss against bfloat16's of the same seed: the mean, and its 95% interval"
+        if len(found := differences(results["runs"], setting, run)) > 1:
+            layers = next(
+                each["layers_in_8_bits"] for each in results["runs"] if (each["setting"], each["run"]) == (setting, run)
+            )
+            mean, low, high = (f"{value:+.2%}" for value in (statistics.fmean(found), *interval(found)))
+            lines.append([setting, run, str(layers), str(len(found)), mean, f"{low} to {high}"])
+    header = ["setting", "run", "layers in 8 bits", "seeds", "mean", "95% interval"]
+    title = f"Held-out loss against bfloat16's of the same seed, {results['runs'][0]['device']}"
     return formats.markdown([Table(title, header, lines, [])])
 
 
