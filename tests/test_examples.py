@@ -14,7 +14,13 @@ EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PRETRAINED = ("--model", "distilbert/distilgpt2", "--steps", "2", "--length", "16")
 COMPLETIONS = ("--model", "distilbert/distilgpt2", "--steps", "2", "--words", "8", "--batch", "2")
 EMBEDDINGS = ("--model", "sentence-transformers/all-MiniLM-L6-v2", "--steps", "4", "--words", "8")
-NEEDS = {"qlora": "bitsandbytes", "sft_with_trl": "trl", "sentence_embeddings": "sentence_transformers"}
+IMAGES = ("--model", "HuggingFaceTB/SmolVLM-256M-Instruct", "--steps", "2", "--batch", "2")
+NEEDS = {
+    "diffusion_transformer": "diffusers",
+    "qlora": "bitsandbytes",
+    "sft_with_trl": "trl",
+    "sentence_embeddings": "sentence_transformers",
+}
 
 
 def assert_loss_falls(printed):
@@ -33,6 +39,8 @@ def assert_loss_falls(printed):
         pytest.param("qlora", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("lora_with_peft", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("sentence_embeddings", EMBEDDINGS, marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("vision_language", IMAGES, marks=[pytest.mark.hub, pytest.mark.slow]),
+        ("diffusion_transformer", ("--heads", "1", "--layers", "2", "--steps", "12")),
         ("vit_switchback", ("--width", "64", "--layers", "1", "--steps", "10")),
     ],
 )

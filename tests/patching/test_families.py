@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 
 import fusewire as fw
 from fusewire.bench import accuracy
@@ -78,6 +79,18 @@ def test_in_16_bits_the_error_is_at_most_twice_eager(family):
     exact = padding.flat(models.loss_and_gradients(plain.bfloat16().float(), batch))
     assert _error(patched.bfloat16(), batch, exact) < 2 * _error(plain.bfloat16(), batch, exact)
     assert_ran(patched, family)
+
+
+def test_cpm_ants_large_16_bit_error_is_its_own():
+    """Its default weights saturate the attention, so its gradients are far off in 16 bits without the patch too."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "dim_head": 16, "dim_ff": 64, "num_hidden_layers": 2}
+    plain = transformers.CpmAntForCausalLM(transformers.CpmAntConfig(vocab_size=99, prompt_length=4, **sizes))
+    patched, batch = fw.patch(copy.deepcopy(plain.bfloat16().float())), models.tokens()
+    exact = padding.flat(models.loss_and_gradients(plain, batch))
+    assert _error(patched, batch, exact) < 1e-3
+    found, expected = (_error(model.bfloat16(), batch, exact) for model in (patched, plain))
+    assert max(found / 2, 0.05) < expected
+    assert models.labels(patched)["geglu_mlp"] == 2
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8-all"])

@@ -1,11 +1,15 @@
 """Run by `torchrun`: each case trains a patched model across the ranks, and checks it against one plain process."""
 
+import importlib.util
 import os
 import sys
+import tempfile
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -135,11 +139,34 @@ def fsdp_with_offloading():
 
 
 def fsdp_with_experts():
-    with fw.backend("triton" if DEVICE == "cuda" else "cpu"):
-        for family in ("qwen3_moe", "llama4_text"):
-            model = sharded(fw.patch(fresh(family, **families.EXPERTS[family])))
-            assert_trains_like(fresh(family, **families.EXPERTS[family]), model)
-            assert models.labels(model)["moe_mlp"] == 2
+    for family in ("qwen3_moe", "llama4_text"):
+        model = sharded(fw.patch(fresh(family, **families.EXPERTS[family])))
+        assert_trains_like(fresh(family, **families.EXPERTS[family]), model)
+        assert models.labels(model)["moe_mlp"] == 2
+
+
+def fsdp_on_a_4_bit_base():
+    """FSDP shards floating-point tensors only, so the 4 bits are stored as such."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        return
+    storage = {"bnb_4bit_quant_storage": torch.float32, "bnb_4bit_use_double_quant": True}
+    options = {
+        "quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **storage),
+        "device_map": DEVICE,
+    }
+
+    def loaded():
+        with tempfile.TemporaryDirectory() as folder:
+            model = fresh(hidden_size=64, intermediate_size=128, head_dim=32)
+            model.config.save_pretrained(folder)  # The model's own method would write on one rank only.
+            safetensors.torch.save_model(model, f"{folder}/model.safetensors")
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+        return padding.with_lora(model).get_base_model().train()
+
+    plain, model = loaded(), sharded(fw.patch(loaded()))
+    assert_same_gradients(plain, model, padding.batch(padding.RIGHT, DEVICE))
+    assert models.labels(model)["swiglu_mlp, LoRA, 4-bit"] == 2
+    assert not fw.explain(model).stepped_aside, fw.explain(model)
 
 
 def padded_batches_with_checkpointing():
@@ -199,6 +226,7 @@ CASES = (
     fsdp_with_float16_outputs_and_a_head_of_its_own,
     fsdp_with_offloading,
     fsdp_with_experts,
+    fsdp_on_a_4_bit_base,
     padded_batches_with_checkpointing,
     fsdp_patched_on_the_meta_device,
     saving_a_checkpoint,
