@@ -12,9 +12,11 @@ from fusewire.bench import accuracy
 from fusewire.ops import moe
 from tests.patching.autograd_graph import node_names
 from tests.support import models, padding
+from tests.support.backends import NATIVE
 from tests.support.families import EXPERTS
 
 NODE = "FusedMoeMlpBackward"
+on_the_cpu = pytest.mark.skipif(not NATIVE, reason="the reference back end leaves experts to the model")
 
 
 def pair(family="qwen3_moe", device="cpu", **config):
@@ -40,6 +42,7 @@ def test_loss_and_gradients(family, kernels):
     assert fused_layers(patched, batch) == models.labels(patched)["moe_mlp"] == len(layers_of(plain)) > 0
 
 
+@on_the_cpu
 def test_gates_that_are_clamped():
     (patched, plain), batch = pair("gpt_oss"), models.tokens()
     before = patched(**batch).loss
@@ -51,14 +54,16 @@ def test_gates_that_are_clamped():
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_padded_rows_checkpointing_and_the_routers_loss(family):
-    patched, plain = pair(family, output_router_logits=True, router_aux_loss_coef=1.0)
+@pytest.mark.slow(when=lambda interpreted: interpreted)
+def test_padded_rows_checkpointing_and_the_routers_loss(family, kernels):
+    patched, plain = pair(family, kernels.device, output_router_logits=True, router_aux_loss_coef=1.0)
     patched.gradient_checkpointing_enable()
-    padding.assert_same_step(patched, plain, batch := padding.batch(padding.RIGHT, "cpu"))
+    padding.assert_same_step(patched, plain, batch := padding.batch(padding.RIGHT, kernels.device))
     assert fused_layers(patched, batch) == 2
 
 
 @pytest.mark.parametrize("is_patched_first", [False, True])
+@on_the_cpu
 def test_lora_on_the_experts_weights(is_patched_first):
     def adapted(model):
         torch.manual_seed(0)
@@ -75,6 +80,7 @@ def test_lora_on_the_experts_weights(is_patched_first):
 
 
 @pytest.mark.parametrize("family", EXPERTS)
+@on_the_cpu
 def test_in_16_bits_with_the_routing_held_fixed(family):
     """A router may break a near tie otherwise after any change in rounding. Apart from that, the usual rule holds."""
     (patched, plain), batch, choices = pair(family), models.tokens(), []
@@ -140,6 +146,7 @@ def _two_limits(self, packed):
         (lambda layer: setattr(layer.config, "_experts_implementation", "eager"), "the implementation 'eager'"),
     ],
 )
+@on_the_cpu
 def test_any_other_layer_runs_its_own_code(change, reason):
     (patched, plain), batch = pair(), models.tokens()
     for layer in (*layers_of(patched), *layers_of(plain)):
@@ -150,6 +157,7 @@ def test_any_other_layer_runs_its_own_code(change, reason):
     assert fused_layers(patched, batch) == 0
 
 
+@on_the_cpu
 def test_copies_and_compilation():
     (patched, plain), batch = pair(), models.tokens()
     for twin in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
@@ -171,6 +179,7 @@ class Dense(torch.nn.Module):
 
 
 @pytest.mark.parametrize(("shape", "outputs", "is_fused"), [((20,), 16, True), ((4, 5), 16, False), ((20,), 8, False)])
+@on_the_cpu
 def test_dense_experts_keep_their_results_shape(shape, outputs, is_fused):
     plain, x = Dense(outputs), torch.randn(*shape, 16)
     found = fw.patch(copy.deepcopy(plain))(x)
@@ -199,15 +208,19 @@ def routed_rows(monkeypatch):
         ("olmoe", {}, True),
     ],
 )
-def test_padded_positions_go_to_no_expert(family, config, reentrant, routed_rows):
-    patched, plain = pair(family, **config)
+@pytest.mark.slow(when=lambda interpreted: interpreted)
+def test_padded_positions_go_to_no_expert(family, config, reentrant, routed_rows, kernels):
+    patched, plain = pair(family, kernels.device, **config)
     if reentrant is not None:
         patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    padding.assert_same_step(patched, plain, padding.batch(("11111111111", "00000001111", "11101110000")))
+    padding.assert_same_step(
+        patched, plain, padding.batch(("11111111111", "00000001111", "11101110000"), kernels.device)
+    )
     assert routed_rows == [21] * (2 if reentrant is None else 4)
     assert padding.did(patched, "unpad") == "the experts skipped 12 of 33 positions"
 
 
+@on_the_cpu
 def test_two_forward_passes_each_keep_their_own_padding():
     patched, plain = pair(mlp_only_layers=[0])
     patched.gradient_checkpointing_enable()
@@ -233,6 +246,7 @@ def _label_the_padding(model, batch):
         (lambda model, batch: model.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None), "layers.1"),
     ],
 )
+@on_the_cpu
 def test_padding_that_someone_could_see_goes_to_its_experts(change, reason, routed_rows):
     (patched, plain), batch = pair(), padding.batch()
     change(patched, batch)

@@ -9,11 +9,8 @@ import torch
 import fusewire as fw
 from fusewire.bench import data, models
 from fusewire.bench.accuracy import relative_error
-from fusewire.bench.specs.linear import ERROR_BOUNDS
 from tests.support.models import disturbed, loss_and_gradients
 
-# The errors of a path's products add up like noise. Two blocks have eight forward and eight backward.
-PRODUCTS_ON_A_PATH = 16
 CASES = [
     ("llama-1b", None),
     ("llama-1b", "fp8-all"),
@@ -48,7 +45,7 @@ def test_every_gradient(preset, precision, triton_backend):
     model, batch, recipe = two_layers(preset, torch.device(triton_backend.device))
     exact = loss_and_gradients(copy.deepcopy(model).float(), batch)
 
-    def errors():
+    def errors(model):
         with torch.autocast(triton_backend.device, recipe.autocast, enabled=recipe.autocast is not None):
             loss = model(**batch).loss
         (loss * 1024).backward()  # Scaled, as float16 needs.
@@ -58,11 +55,12 @@ def test_every_gradient(preset, precision, triton_backend):
         names = [name for name in found if not name.endswith(("key.bias", "k_proj.bias"))]
         return {name: relative_error(found[name], exact[name]) for name in names}
 
-    plain = errors()
-    fw.patch(model, precision=precision, quantize_small=True)
-    allowance = ERROR_BOUNDS[precision] * PRODUCTS_ON_A_PATH**0.5 if precision else 0
+    # The rule is twice plain PyTorch's error. In 8 bits that is the error of the recipe's emulation.
+    options = {"precision": precision, "quantize_small": True}
+    with fw.backend("reference"):
+        plain = errors(fw.patch(copy.deepcopy(model), **options) if precision else model)
+    fw.patch(model, **options)
     with triton_backend.proves_kernels_ran(8):
         for _ in range(3):  # A small batch is captured on the second step, and replayed on the third.
-            wrong = {name: (e, plain[name]) for name, e in errors().items() if not e <= 2 * plain[name] + allowance}
-            assert not wrong
+            assert not {name: (e, plain[name]) for name, e in errors(model).items() if not e <= 2 * plain[name]}
     assert not fw.explain(model).stepped_aside
