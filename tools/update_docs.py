@@ -28,6 +28,9 @@ floor, every peer's time, and each step's time by kind of kernel. To read one:
 fusewire report results/h100.jsonl
 ```
 
+Of the H100's rows, only those for experts were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The other
+steps and products were measured with Triton's, and `rope` and `layer_norm.channels` with kernels that have changed since.
+
 {fine_tuning}## Training steps
 
 These come from `fusewire compare MODEL`. A case is named by its model and its batch, as sequences × tokens.
@@ -37,7 +40,7 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {steps}
 Where the host is the limit, as for `gpt2` and a batch of 1×512, times differ by a fifth between hosts. The first
 steps were timed with Triton's disk cache partly filled. From an empty cache, the first step of `llama-1b` in
-`"fp8-all"` takes 9.4 s on an H200.
+`"fp8-all"` takes 9.4 s on an H200. In `experts`, `compile` had compiled before its first step.
 
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
@@ -48,7 +51,10 @@ torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model w
 {learning}
 This is a 71M Llama, from `fusewire compare learning` with each `--precision`, and with `--seed 1`. Each run is compared
 with a bfloat16 run of its own. Those differ although they share a seed, since they do not repeat bit for bit. The runs
-shared a GPU, so ignore their times in the result file. [precision.md](precision.md) plots the training losses.
+shared a GPU, so ignore their times in the result file. [A paired study](precision.md#how-well-they-learn) resolves
+smaller differences.
+
+{learning_plots}
 
 ## Operators
 
@@ -58,6 +64,13 @@ is the scaler, clipping and AdamW together, and its error is against torch's fus
 
 {operators}
 {loss_memory}
+## Experts
+
+These come from `fusewire bench experts`. The widths are those of Qwen3-30B-A3B, OLMoE and Mixtral, and the floor is
+torch's six grouped products alone. Liger tuned each kernel over 2 to 4 of its configurations, those with large tiles,
+in place of all. At Mixtral's widths it broke the tolerance rule, and skewed routing has not been measured.
+
+{experts}
 ## Where a peer wins
 
 A ratio is the peer's figure over ours, so 0.80× means that the peer needs a fifth less. Ratios that round to 1.00×
@@ -155,17 +168,18 @@ def steps(machines: Machines) -> str:
     names = sorted({name for _, _, peers in runs for name in peers}, key=lambda name: (name != "eager", name))
     lines = []
     for machine, row, peers in runs:
-        ours, eager = our_runs(row)[None], peers["eager"]
+        ours, eager = our_runs(row)[None], peers.get("eager")
+        judge = eager or figures.fastest_peer(row, False)
         lines.append(
             {
                 "case": row["case"],
                 "machine": machine,
                 **{name: time_and_memory(peers[name]) if name in peers else "" for name in names},
                 OURS: time_and_memory(ours),
-                "speed over eager": f"{eager['step_ms'] / ours['step_ms']:.2f}×",
-                "over the fastest peer": f"{over_fastest_peer(row, None):.2f}×" if len(peers) > 1 else "",
+                "speed over eager": f"{eager['step_ms'] / ours['step_ms']:.2f}×" if eager else "",
+                "over the fastest peer": f"{over_fastest_peer(row, None):.2f}×" if set(peers) - {"eager"} else "",
                 "our first step, s": f"{ours['first_step_seconds']:.2f}",
-                "held-out loss, ours / eager's": f"{ours['held_out_loss']:.4f} / {eager['held_out_loss']:.4f}",
+                "held-out loss, ours / a peer's": f"{ours['held_out_loss']:.4f} / {judge['held_out_loss']:.4f}",
             }
         )
     return markdown("Without 8 bits: ms per step / peak GiB", lines)
@@ -293,6 +307,19 @@ def loss_memory(machines: Machines) -> str:
     return markdown("linear_cross_entropy: peak MiB beyond the inputs, gradients included", lines)
 
 
+def experts(machines: Machines) -> str:
+    def cell(entry: Row) -> str:
+        memory = f" / {entry['peak_bytes'] / 2**30:.1f}" if entry.get("peak_bytes") else ""
+        return figure(figures.total(entry) / 1e3) + memory
+
+    lines = [
+        {"case": row["case"], "machine": machine} | {name: cell(each) for name, each in row["contenders"].items()}
+        for machine, operator, row, _ in operator_entries(machines)
+        if operator in ("moe_mlp", "moe_mlp.skewed")
+    ]
+    return markdown("One layer, forward and backward: ms / peak GiB beyond the inputs", lines)
+
+
 def step_figures(run: Row) -> dict[str, float]:
     return {"step, ms": run["step_ms"], "peak GiB": run["peak_bytes"] / 2**30}
 
@@ -373,7 +400,9 @@ def documents() -> dict[Path, str]:
         steps=steps(machines),
         steps_in_8_bits=steps_in_8_bits(machines),
         learning="\n".join(learned),
+        learning_plots="\n".join(f"![Training loss by precision]({file})" for file in curves),
         operators=operators(machines),
+        experts=experts(machines),
         loss_memory=loss_memory(machines),
         machines=descriptions(machines),
         **defeats(machines),
