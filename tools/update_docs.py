@@ -29,7 +29,7 @@ fusewire report results/h100.jsonl
 ```
 
 Of the H100's rows, only those for experts were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The other
-steps and products were measured with Triton's, and `rope` and `layer_norm.channels` with kernels that have changed since.
+steps and products were measured with Triton's, and `rope` and `layer_norm.channels` with other kernels.
 
 {fine_tuning}## Training steps
 

@@ -283,3 +283,11 @@ def test_experts_with_few_rows_stay_in_16_bits(monkeypatch):
     fw.patch(patched, precision="int8", skip=["*.self_attn"])
     padding.assert_same_step(patched, plain, models.tokens())
     assert "too few tokens" in fw.explain(patched).stepped_aside["model.layers.0.mlp.experts"]
+
+
+def test_experts_with_an_outlying_weight_stay_out_of_int8():
+    model, _ = pair()
+    layers_of(model)[1].down_proj.data[0, 0, 0] = 50
+    report = fw.explain(fw.patch(model, precision="int8", quantize_small=True))
+    assert [report.fused[f"model.layers.{index}.mlp.experts"] for index in (0, 1)] == ["moe_mlp (int8)", "moe_mlp"]
+    assert "too large for int8" in report.left["model.layers.1.mlp.experts"]

@@ -58,12 +58,12 @@ def assert_as_exact_as_eager(patched, plain, inputs, **options):
     [
         (nn.LayerNorm, (3, 70, 45), 3, torch.float32),
         (nn.RMSNorm, (2, 3, 5, 1152), 2, torch.float16),
-        (nn.LayerNorm, (200, 1, 8), 200, torch.float32),
+        (nn.LayerNorm, (60, 1, 8), 60, torch.float32),
         (nn.LayerNorm, (2, 9, 64), 1, torch.float16),
         (nn.LayerNorm, (2, 2, 40000), 2, torch.float32),
     ],
 )
-@pytest.mark.slow(when=lambda interpreted, shape: interpreted and shape[0] == 200)
+@pytest.mark.slow(when=lambda interpreted, shape: interpreted and shape[0] == 60)
 def test_a_scale_and_a_shift_for_each_sample(kind, shape, samples, dtype, backend):
     plain = Modulated(kind(shape[-1], eps=1e-6, elementwise_affine=False))
     rows = torch.randn(samples, *[1] * (len(shape) - 2), 2 * shape[-1]).to(backend.device, dtype).chunk(2, -1)
@@ -81,6 +81,13 @@ def test_other_shapes_run_the_models_own_code(scale, shift):
     patched = fw.patch(copy.deepcopy(plain))
     assert_as_exact_as_eager(patched, plain, [torch.randn(shape) for shape in ((3, 7, 16), scale, shift)])
     assert "one row for each sample" in fw.explain(patched).stepped_aside[""]
+
+
+def test_many_short_samples_run_the_models_own_code():
+    plain = Modulated(nn.LayerNorm(16, elementwise_affine=False))
+    patched = fw.patch(copy.deepcopy(plain))
+    assert_as_exact_as_eager(patched, plain, torch.randn(3, 200, 16))
+    assert "too many short samples" in fw.explain(patched).stepped_aside[""]
 
 
 def test_a_norm_that_gains_a_weight_uses_it():

@@ -218,3 +218,11 @@ def test_a_layer_with_an_outlying_weight_stays_out_of_int8():
     assert [report.fused[f"model.layers.{index}.mlp"] for index in (0, 1)] == ["swiglu_mlp (int8)", "swiglu_mlp"]
     assert "22 times the typical size is too large for int8" in str(report)
     assert models.labels(fw.patch(model, precision="fp8", quantize_small=True))["swiglu_mlp (fp8)"] == 2
+
+
+def test_an_outlying_weight_is_remembered_once_it_cannot_be_seen():
+    model = models.language_model("llama")
+    model.model.layers[1].mlp.down_proj.weight.data[3, 5] = 0.5
+    options = {"precision": "int8", "quantize_small": True}
+    fw.patch(fw.patch(model, **options).to("meta"), **options)
+    assert fw.explain(model).fused["model.layers.1.mlp"] == "swiglu_mlp"

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.activations import ACT2FN
 
 import fusewire as fw
 from fusewire.bench.accuracy import relative_error
@@ -311,3 +312,38 @@ def test_a_norms_input_may_be_changed_in_place_where_the_norm_saved_a_cast(add, 
     (y, found, *_), (_, expected, *_) = step(patched, x.half()), step(plain, x.half())
     assert segments_behind(y)
     assert max(map(relative_error, found, expected)) < 5e-3
+
+
+class KeepsTheActivation(Block):
+    def forward(self, x):
+        act, hidden = ACT2FN["gelu"], self.fc1(self.norm(x))
+        return self.fc2(act(hidden) if isinstance(act, nn.Module) else hidden)
+
+
+class MovesTheActivation(Block):
+    def forward(self, x):
+        return self.fc2(ACT2FN["gelu"].to(x.device)(self.fc1(self.norm(x))))
+
+
+@pytest.mark.parametrize("kind", [KeepsTheActivation, MovesTheActivation])
+def test_an_activation_from_transformers_table_stays_a_module(kind, x):
+    patched, plain = twins(kind)
+    torch.testing.assert_close(patched(x), plain(x))
+
+
+class HasTwoResultsOfAnMlp(Block):
+    def forward(self, x, offset):
+        return self.mlp(x).softmax(-1), x + offset
+
+
+class HasTwoResultsOfANorm(Block):
+    def forward(self, x, offset):
+        return self.mlp(self.norm(x)).softmax(-1), x + offset
+
+
+@pytest.mark.parametrize("kind", [HasTwoResultsOfAnMlp, HasTwoResultsOfANorm])
+def test_results_that_share_only_an_input_keep_their_own_graphs(kind, x):
+    first, second = fw.patch(kind())(x.requires_grad_(), torch.ones_like(x))
+    assert segments_behind(first)
+    first.square().sum().backward()
+    assert torch.equal(torch.autograd.grad(second.sum(), x)[0], torch.ones_like(x))

@@ -1,6 +1,8 @@
 """Which linear layers train in 8 bits."""
 
 import math
+import weakref
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,17 +19,28 @@ _LEAST_RATIO = 625
 _LEAST_EXPERT_ROWS = 1024
 # int8 has one scale for a weight, so its error is the crest factor over 440. Random weights have a crest of 4 to 6.
 _MOST_INT8_CREST = 16
+# A layer that is sharded after the patch is decided again, by what was seen before.
+_crests: weakref.WeakKeyDictionary[nn.Module, float] = weakref.WeakKeyDictionary()
 
 
-def _crest_factor(layer: nn.Module) -> float:
-    """Its weight's largest magnitude over its root mean square, or 0 if the weight is not all here."""
-    weight = layer._parameters.get("weight")
-    if type(weight) is not nn.Parameter or weight.is_meta or weight.ndim != 2 or not weight.numel():
-        return 0.0
+def _crest_factor(weight: Any) -> float:
+    """The largest magnitude over the root mean square. Of a stack, that of its worst matrix."""
     largest, length = (
-        torch.linalg.vector_norm(weight.detach(), order, dtype=widened(weight)) for order in (math.inf, 2)
+        torch.linalg.vector_norm(weight.detach(), order, (-2, -1), dtype=widened(weight)) for order in (math.inf, 2)
     )
-    return (largest / length).nan_to_num(0.0).item() * weight.numel() ** 0.5
+    return (largest / length).nan_to_num(0.0).max().item() * math.prod(weight.shape[-2:]) ** 0.5
+
+
+def _outlier(layer: nn.Module, own: State, *names: str) -> str | None:
+    """Why these weights rule out int8, if they do."""
+    if own.options.precision != "int8":
+        return None
+    weights: list[Any] = [layer._parameters.get(name) for name in names]
+    if all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() for w in weights):
+        _crests[layer] = max(map(_crest_factor, weights))
+    if (crest := _crests.get(layer, 0.0)) <= _MOST_INT8_CREST:
+        return None
+    return f"a weight of {crest:.0f} times the typical size is too large for int8, so it stays in 16 bits"
 
 
 def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | None:
@@ -44,9 +57,7 @@ def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | 
         return f"{inputs} to {outputs} features is too small to gain from 8 bits, so it stays in 16"
     if own.in_block is None and not in_mlp:
         return "the model has no repeated blocks, so only its MLPs are put in 8 bits"
-    if own.options.precision == "int8" and (crest := _crest_factor(layer)) > _MOST_INT8_CREST:
-        return f"a weight of {crest:.0f} times the typical size is too large for int8, so it stays in 16 bits"
-    return None
+    return _outlier(layer, own, "weight")
 
 
 def decide_alone(layer: nn.Module, own: State) -> None:
@@ -72,7 +83,8 @@ def decide_experts(layer: nn.Module, own: State) -> None:
         matrices = getattr(layer, "gate_up_proj", None)
         inputs, outputs = (0, 0, *(() if matrices is None else shape_of(matrices) or ()))[-2:]
         if own.options.quantize_small or inputs * outputs >= _LEAST_RATIO * (inputs + outputs) > 0:
-            own.precision = own.options.precision
+            own.left = _outlier(layer, own, "gate_up_proj", "down_proj")
+            own.precision = None if own.left else own.options.precision
         else:
             own.left = "its experts are too small to gain from 8 bits, so they stay in 16"
 

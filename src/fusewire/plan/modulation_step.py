@@ -10,6 +10,9 @@ from fusewire.plan.norm_step import Formula
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
 from fusewire.runtime.tensors import in_dtype, promoted, reshaped
 
+# Each sample has a fixed cost, which the elements of a short one do not repay.
+_FEW_SAMPLES, _LEAST_ELEMENTS = 64, 8192
+
 
 @dataclass
 class ModulationStep(Step):
@@ -34,6 +37,8 @@ class ModulationStep(Step):
         row = *[1] * (len(x.shape) - 2), x.shape[-1]
         if scale.shape != shift.shape or scale.shape not in ((x.shape[0], *row), (1, *row)):
             raise Misfit("its norm's scale and shift are not one row for each sample")
+        if scale.shape[0] > _FEW_SAMPLES and math.prod(x.shape[1:]) < _LEAST_ELEMENTS:
+            raise Misfit("its modulated norm has too many short samples to gain")
         dtype = self.formula.result_dtype(call.modules[self.module], x, [], call)
         dtype, needs = promoted(promoted(dtype, scale.dtype), shift.dtype), needs_grad(metas, self.inputs)
         metas[self.outputs[0]] = Meta(x.shape, dtype, any(needs))

@@ -57,6 +57,7 @@ class CallReader(Reader):
 
     def read_call(self, node: ast.Call) -> Value:
         if not isinstance(node.func, ast.Attribute):
+            self.called = node.func
             return self.call(self.expression(node.func), self._arguments(node))
         base, name = self.expression(node.func.value), node.func.attr
         callee = self.attribute(base, name) if isinstance(base, Known) else None

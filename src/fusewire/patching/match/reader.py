@@ -59,6 +59,8 @@ class Reader(Recording):
     scope: dict[str, Value]
     # The functions being read, from the outermost on.
     stack: tuple[FunctionType, ...] = ()
+    # The expression before the brackets of the latest call.
+    called: ast.expr | None = None
 
     def read_call(self, node: ast.Call) -> Value:
         raise NotImplementedError
@@ -321,7 +323,7 @@ class Reader(Recording):
 
         text = ast.unparse(template(node, is_root=True))
         is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot))
-        if isinstance(node, ast.Subscript) and text == "{0}[{1}]" and (item := self._item(*operands)) is not None:
+        if isinstance(node, ast.Subscript) and text == "{0}[{1}]" and (item := self._item(node, *operands)) is not None:
             return item
         if is_identity and isinstance(operands[0], Present) and operands[1].code == "None":
             return literal(isinstance(node.ops[0], ast.IsNot))
@@ -332,9 +334,10 @@ class Reader(Recording):
         op = names.get(type(node)) or _OPERATORS.get(type(node.op), "operator")
         return self.emit(op, text.format(*(operand.code for operand in operands)), *operands)
 
-    def _item(self, base: Value, index: Value) -> Value | None:
+    def _item(self, node: ast.Subscript, base: Value, index: Value) -> Value | None:
         if isinstance(base, Known) and libraries.makes_activations(base.value) and is_data(index):
-            return None if self.has_effects else self._activation(base, self.pin(index))  # type: ignore[arg-type]
+            is_only_called = node is self.called and not self.has_effects
+            return self._activation(base, self.pin(index)) if is_only_called else None  # type: ignore[arg-type]
         if not isinstance(index, Known) or type(index.value) is not int or (self.has_effects and not index.stable):
             return None
         items = self._items(base)

@@ -47,7 +47,7 @@ class Writer:
 
     def compiled(self, parameters: str, nodes: list[Node], name: str) -> FunctionType:
         """Tracebacks show its source."""
-        self._uses = Uses(nodes)
+        self._nodes, self._uses = nodes, Uses(nodes)
         # A generator reads its variables later than its node does.
         self._lasting = {name for node in walk(nodes) if node.op == "generator" for name in node.reads()}
         self._normalized = {
@@ -101,11 +101,17 @@ class Writer:
         ]
 
     def _residuals(self, node: Node) -> list[str]:
-        """The inputs of its norms and products that otherwise only adds read. Those then read the segment's copy."""
+        """The inputs of its norms and products that otherwise only adds read. Those then read the segment's copy.
+
+        An add must depend on the segment already, or the copy would join two autograd graphs.
+        """
+        fed = node.writes()
+        for leaf in (leaf for other in walk(self._nodes) if not other.branches for leaf in _leaves(other)):
+            fed |= leaf.writes() if leaf.reads() & fed else set()
         inputs = {step.args[0].code for step in node.parts if step.op in ("norm", "products") and len(step.args) == 1}
         found = []
         for name in sorted(inputs - node.writes() - node.detail):
             others = [other for other in self._uses.readers[name] if other is not node and other.op not in METADATA]
             leaves = [leaf for other in others for leaf in _leaves(other) if name in leaf.reads()]
-            found += [name] * bool(leaves and all(leaf.op == "add" for leaf in leaves))
+            found += [name] * bool(leaves and all(leaf.op == "add" and leaf.reads() & fed for leaf in leaves))
         return found
