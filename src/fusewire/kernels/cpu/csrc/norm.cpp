@@ -63,6 +63,13 @@ FUSEWIRE_INLINE inline void sum_about_pivot(const AnyTile& tile, const float* x,
   }
 }
 
+// Taking sums would leave the memory idle, so it fetches the lines that the results go to. Narrower rows are bound by
+// their arithmetic, and only lose by it.
+template <class AnyTile, class At>
+FUSEWIRE_INLINE inline void prefetch_result(At at, Upcoming result) {
+  if constexpr (std::is_same_v<AnyTile, WideTile&>) at.prefetch(result);
+}
+
 struct Moments {
   Vec shift, std;
 };
@@ -99,7 +106,9 @@ void norm_forward(Array x, Array residual, Array weight, Array bias, Array seed,
         // The sum is normalised as it is stored, since that is what backward sees.
         if (residual) add_residual(tile, x, residual, dropout, total);
         const float* in = tile.read(residual ? total : x, 0);
+        const Upcoming result = tile.place_in(y);
         sum_about_pivot(tile, in, center, pivot, sums, [=](auto at, Sums<2>& running, Vec pivot) FUSEWIRE_INLINE {
+          prefetch_result<decltype(tile)>(at, result);
           Vec d = at.keep(at.load(in) - pivot);
           running[kSquares] = fma(d, d, running[kSquares]);
           running[kDeviations] += d;
@@ -168,7 +177,9 @@ void norm_backward(Array x, Array dy, Array dsum, Array weight, Array seed, Arra
       RowValues pivot, sums[4], rstd, bias_of_row, mean_gradient, slope;
       while (tile.advance()) {
         const float *in = tile.read(x, 0), *incoming = tile.read(dy, 1);
+        const Upcoming result = tile.place_in(dx ? dx : x);
         sum_about_pivot(tile, in, center, pivot, sums, [=](auto at, Sums<4>& running, Vec pivot) FUSEWIRE_INLINE {
+          prefetch_result<decltype(tile)>(at, result);
           Vec d = at.keep(at.load(in) - pivot), g = at.keep(at.load(incoming) * at.parameter(w));
           running[kSquares] = fma(d, d, running[kSquares]);
           running[kDeviations] += d;

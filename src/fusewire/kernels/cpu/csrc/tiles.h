@@ -102,10 +102,11 @@ class Tile {
     return buffers_[number];
   }
 
-  Upcoming upcoming(const Array& array) const {
+  Upcoming place_in(const Array& array, Index ahead = 0) const {
     const Index item_size = array.item_size();
-    return {reinterpret_cast<std::uintptr_t>(array.data) + (offset() + size()) * item_size, item_size};
+    return {reinterpret_cast<std::uintptr_t>(array.data) + (offset() + ahead) * item_size, item_size};
   }
+  Upcoming upcoming(const Array& array) const { return place_in(array, size()); }
 
   // Calls `body(at, present)` for each vector of RowValues. `present` marks the lanes that have a row.
   template <class Body>
