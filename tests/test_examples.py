@@ -33,8 +33,8 @@ def assert_loss_falls(printed):
     ("name", "arguments"),
     [
         pytest.param("finetune_with_trainer", PRETRAINED, marks=pytest.mark.hub),
-        pytest.param("lora_on_8_bits", PRETRAINED, marks=pytest.mark.hub),
-        pytest.param("preference_training", PRETRAINED, marks=pytest.mark.hub),
+        pytest.param("lora_on_8_bits", PRETRAINED, marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("preference_training", PRETRAINED, marks=[pytest.mark.hub, pytest.mark.slow]),
         pytest.param("sft_with_trl", COMPLETIONS, marks=[pytest.mark.hub, pytest.mark.slow]),
         pytest.param("qlora", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("lora_with_peft", COMPLETIONS, marks=pytest.mark.hub),

@@ -142,6 +142,7 @@ def test_without_transformers_it_names_the_extra(fusewire, monkeypatch):
     assert "pip install 'fusewire[transformers]'" in done.err
 
 
+@pytest.mark.slow
 def test_peers_precisions_lora_and_varying_lengths(fusewire):
     options = ("--against", "liger", "--precision", "none,int8", "--lora", 4, "--vary-lengths", "--out", "run.jsonl")
     done = fusewire("compare", "tiny", *QUICK, *SHORT_TEXT, *options)

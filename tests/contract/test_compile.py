@@ -9,8 +9,10 @@ from fusewire.bench import accuracy
 from fusewire.bench.spec import as_tuple
 from tests.support.contract import SHAPE, assert_within_tolerance, every_spec, grads_for, is_quantized, is_sampled
 
-# Tracing takes the same route on every back end, so a sample of the operators is enough in the interpreter.
-pytestmark = pytest.mark.slow(when=lambda spec, interpreted: interpreted and not is_sampled(spec))
+# Tracing takes the same route on every back end, so two operators are enough in the interpreter.
+pytestmark = pytest.mark.slow(
+    when=lambda spec, interpreted: interpreted and spec.name not in ("layer_norm", "gelu_mlp")
+)
 
 
 class RecordOurOps(TorchDispatchMode):
@@ -43,8 +45,8 @@ def test_opcheck(spec, kernels):
 @every_spec
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.slow(when=lambda interpreted: interpreted)
-@pytest.mark.slow(when=lambda spec, dynamic, backend: backend == "reference" and not (dynamic and is_sampled(spec)))
-@pytest.mark.slow(when=lambda spec: is_quantized(spec) and not is_sampled(spec) and not spec.name.endswith("fp8-all"))
+@pytest.mark.slow(when=lambda spec, dynamic, backend: backend == "reference" and not (dynamic and spec.name == "rope"))
+@pytest.mark.slow(when=lambda spec: is_quantized(spec) and not is_sampled(spec) and spec.name != "gelu_mlp.fp8-all")
 def test_compiles_without_a_graph_break(spec, dynamic, backend):
     torch.compiler.reset()
     compiler = "inductor" if backend.device == "cuda" else "aot_eager"

@@ -73,6 +73,7 @@ def test_a_weight_beside_another_ranks_expert_is_not_read(backend):
 @pytest.mark.parametrize(
     "gate", [Gate("quick_gelu", True, 0.7, 1.0), Gate("gelu_tanh"), Gate("silu", False, 0.5)], ids=str
 )
+@pytest.mark.slow(when=lambda gate, features, interpreted: interpreted and features > 7 and gate.kind != "quick_gelu")
 def test_other_gates_with_biases_and_transposed_weights(gate, features, backend, poisoned_memory):
     (inputs, grad), index = inputs_for(backend.device, features), index_for(backend.device) - 1
     for name in ("w_gate_up", "w_down"):

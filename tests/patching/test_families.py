@@ -108,6 +108,7 @@ def test_packed_and_biased_mlps_in_8_bits(family, precision):
 
 
 @pytest.mark.parametrize("family", ["GLM-4", "ModernBERT", "Gemma 4"])
+@pytest.mark.slow(when=lambda family: family == "Gemma 4")
 def test_double_backward_and_compiling(family):
     patched, plain, batch = pair(family, fuse_loss=False)
 

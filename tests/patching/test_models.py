@@ -122,6 +122,7 @@ def pretrained(auto, name):
     ("auto", "name"),
     [("MaskedLM", "google-bert/bert-base-uncased"), ("ImageClassification", "google/vit-base-patch16-224")],
 )
+@pytest.mark.slow
 def test_pretrained_encoders_predict_the_same(auto, name):
     model = pretrained(getattr(transformers, f"AutoModelFor{auto}"), name)
     if auto == "MaskedLM":
@@ -176,6 +177,7 @@ def test_patching_on_the_meta_device():
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.slow(when=lambda family: family == "bert")
 def test_a_patched_model_compiles_whole(family, fastest):
     model, batch = models.language_model(family, use_cache=False).to(fastest.device), models.tokens(fastest.device)
     expected = models.loss_and_gradients(model, batch)

@@ -33,7 +33,8 @@ def test_every_case_and_resuming_in_one_process(ranks, tmp_path):
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 
 
-@pytest.mark.parametrize("library", ["torch", pytest.param("deepspeed", marks=[needs_deepspeed, pytest.mark.slow])])
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["torch", pytest.param("deepspeed", marks=needs_deepspeed)])
 def test_every_launcher_ends_at_the_weights_of_one_process(library):
     printed = torchrun(2, "-m", launcher_cases.__name__, library, hide_gpus=True)
     assert all(printed.count(f"passed {case.__name__}\n") == 2 for case in launcher_cases.CASES[library])

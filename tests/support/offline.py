@@ -168,7 +168,7 @@ def main(name, cases="all"):
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
         jobs["the options"] = compile_options
-    if everything or name in ("sm_75", "sm_90"):
+    if everything or name == "sm_75":
         jobs["4 bits"], jobs["modulation"] = compile_four_bits, compile_modulation
     if has_fp8 and (everything or name == "sm_90"):
         jobs["narrow fp8"] = compile_narrow_fp8
