@@ -233,6 +233,15 @@ def test_two_forward_passes_each_keep_their_own_padding():
     assert padding.did(patched, "unpad").startswith("the experts skipped")
 
 
+@on_the_cpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_with_unpad_the_routers_loss_does_not_keep_the_padding(family, routed_rows):
+    patched, plain = pair(family, output_router_logits=True, router_aux_loss_coef=1.0)
+    fw.patch(patched, unpad=True).gradient_checkpointing_enable()
+    padding.assert_same_step(patched, plain, padding.batch())
+    assert routed_rows == [22] * 4
+
+
 def _label_the_padding(model, batch):
     batch["labels"] = batch["input_ids"]
 

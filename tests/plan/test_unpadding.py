@@ -163,7 +163,6 @@ def test_shifted_labels_and_a_count_of_items(fastest):
     ("family", "settings", "reason"),
     [
         ("bloom", {}, "kept any padding"),
-        ("mixtral", {"output_router_logits": True}, "kept any padding"),
         ("lfm2", {"layer_types": ["full_attention", "conv"]}, "in model.layers.1"),
         ("llama", {"attn_implementation": "eager"}, "its attention is 'eager'"),
     ],
@@ -188,6 +187,18 @@ def test_a_hook_sees_the_padded_positions(name):
     assert_same_step(*pair, padding.batch(ROWS["right"][::-1]))
     torch.testing.assert_close(*seen)
     assert "has a hook" in did(pair[0], "unpad")
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_hooks_that_transformers_leaves_behind_count_only_when_they_record(checkpoints):
+    (patched, plain), inputs = twins(models.language_model("llama")), padding.batch()
+    if checkpoints:
+        patched.gradient_checkpointing_enable()
+    for _ in range(2):
+        found, expected = (model(**inputs, output_hidden_states=True).hidden_states for model in (patched, plain))
+        torch.testing.assert_close(found, expected)
+        assert_same_step(patched, plain, inputs)
+        assert_dropped(patched, inputs)
 
 
 def test_what_the_caller_sees_keeps_the_padding():

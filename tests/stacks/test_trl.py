@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from tests.stacks.trainer_runs import ARGUMENTS, assert_trains_alike, saved_model, texts
+from tests.support.families import EXPERTS
 
 pytestmark = [
     pytest.mark.usefixtures("fresh_accelerate", "fastest"),
@@ -17,9 +18,10 @@ slow = pytest.mark.slow
 def trainers(tmp_path):
     """Gives the `make_trainer` of one of TRL's methods. Importing TRL takes seconds, so collection does not."""
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
-    folder = saved_model("llama", tmp_path / "model")
 
-    def of(method, columns, lora=None, extras=(), **settings):
+    def of(method, columns, lora=None, extras=(), family="llama", **settings):
+        folder = saved_model(family, tmp_path / "model", **EXPERTS.get(family, {}))
+
         def make_trainer(patch):
             model = transformers.AutoModelForCausalLM.from_pretrained(folder)
             # PEFT starts B at zero, which would leave the adapters almost without effect.
@@ -66,6 +68,13 @@ def test_sft_on_padded_rows(settings, trainers):
     assert run.was_padded("attention_mask")
     assert run.dropped_padding()
     assert {"entropy", "mean_token_accuracy", "grad_norm"} <= run.logs[0].keys()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", *[pytest.param(f, marks=slow) for f in ("mixtral", "olmoe")]])
+def test_sft_skips_the_experts_padding_under_the_auxiliary_loss(family, trainers):
+    run = assert_trains_alike(trainers("SFT", COMPLETIONS, family=family, router_aux_loss_coef=1.0))
+    assert run.logs[0]["aux_loss"] > 0
+    assert any(report.last_step["unpad"].startswith("the experts skipped") for report in run.reports), run.reports[-1]
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA])

@@ -37,13 +37,13 @@ def texts(seed, count=24, end=""):
     return [" ".join(generator.choices(_WORDS[2:20], k=generator.randint(1, 9))) + end for _ in range(count)]
 
 
-def saved_model(family, folder):
+def saved_model(family, folder, **config):
     """Trainers load their reference models by path. The weights are large, so that attention depends on position."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(_WORDS)}, "<pad>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "eos_token": "<end>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
-    models.language_model(family, initializer_range=0.2).save_pretrained(folder)
+    models.language_model(family, initializer_range=0.2, **config).save_pretrained(folder)
     return str(folder)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from fusewire.patching import state
 from fusewire.patching.match import layers, norms, sharding
 from fusewire.patching.planned import PlanFusion
-from fusewire.patching.stack import StackFusion
+from fusewire.patching.stack import BlockFusion, StackFusion
 from fusewire.runtime import backends
 
 
@@ -82,6 +82,8 @@ def report_on(model: nn.Module) -> Report:
                     path = path.rpartition(".")[0]
         if refusals is not None:
             called[name] = next(filter(None, refusals.values()), None)
+        if last_step and isinstance(fusion, BlockFusion) and fusion.whole_step == last_step:
+            called |= dict.fromkeys(inner for inner, _ in modules[name].named_modules(prefix=name))
         if label := _label(modules[name], fusion, steps):
             fused[name] = label
             members.add(modules[name])

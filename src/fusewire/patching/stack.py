@@ -76,6 +76,8 @@ class BlockFusion(PlanFusion):
     last: tuple[CallKind, PackedPlan] | None = None
     _new_packed_plans = 0
     _has_run_as_one = False
+    # The last step in which it ran as one node.
+    whole_step = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"last": None}
@@ -97,6 +99,7 @@ class BlockFusion(PlanFusion):
         if may_run_as_one and (outputs := call.run(module, args, kwargs)) is not None:
             self._has_run_as_one = True
             self.note_call()
+            self.whole_step = self.last_step
             return outputs
         if is_ours and call.makes_masks:
             call.mark_padding(args, kwargs)

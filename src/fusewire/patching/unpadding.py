@@ -1,6 +1,7 @@
 """Whether anyone could notice that a stack of blocks has dropped a batch's padding."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from fusewire.runtime.internals import saved_tensor_hooks
 IGNORED = -100
 # These read the last hidden states one position at a time, and only for their loss.
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
-_EXPOSING = ("output_hidden_states", "output_attentions", "output_router_logits")
+_EXPOSING = ("hidden_states", "attentions", "router_logits")
 
 
 def autograd_modes() -> tuple[Any, ...]:
@@ -41,15 +42,19 @@ class Scoring:
             return f"a {type(model).__name__} might read padded positions; unpad=True says that it does not"
         if self.modes != autograd_modes():
             return "the blocks run inside a checkpoint of the whole model"
-        if asked := [name for name in _EXPOSING if self.keywords.get(name) or getattr(config, name, False)]:
+        # TRL's head returns only the auxiliary loss of the router's logits, which leaves the padding out.
+        unseen = ["router_logits"] * (self.keywords.get("fused_lm_head") is True)
+        options = (f"output_{kind}" for kind in _EXPOSING if kind not in unseen)
+        if asked := [name for name in options if self.keywords.get(name) or getattr(config, name, False)]:
             return f"{asked[0]} shows the padded positions"
         if self.keywords.get("use_cache") or any(libraries.is_cache(type(value)) for value in self.keywords.values()):
             return "the call asks for a cache"
         # An embedding's hooks run before the blocks, and the model's own see only the loss.
+        is_idle = functools.partial(libraries.is_idle, unseen=unseen)
         waiting = [(name, child) for name, child in model._modules.items()]
         for name, module in waiting:
             if module is not None and not isinstance(module, nn.Embedding):
-                if sharding.has_users_hooks(module):
+                if sharding.has_users_hooks(module, is_idle):
                     return f"{name} has a hook, which would see zeros at the padded positions"
                 waiting += [] if module in blocks else [(f"{name}.{n}", child) for n, child in module._modules.items()]
         return None

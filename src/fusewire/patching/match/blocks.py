@@ -22,7 +22,10 @@ def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallKind:
 
 
 def _is_sparse_mlp(module: Any) -> bool:
-    is_watched = (sharding.has_users_hooks(each) or state.has_foreign_forward(each) for each in module.modules())
+    is_watched = (
+        sharding.has_users_hooks(each, libraries.records_outputs) or state.has_foreign_forward(each)
+        for each in module.modules()
+    )
     return libraries.routes_each_token(module) and not any(is_watched)
 
 
@@ -37,6 +40,9 @@ class Attention(NamedTuple):
 
 class BlockReader(ModuleReader):
     """The code that it writes finds the call's arguments in `args` and `kwargs`."""
+
+    # A block that runs as one node recomputes without picking a plan again.
+    passes_idle_hooks = True
 
     def read_block(self, function: FunctionType, kind: CallKind) -> Value:
         # The keywords that each `**kwargs` holds, and the type of each cache.

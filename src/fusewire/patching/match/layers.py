@@ -8,7 +8,7 @@ from torch.nn.modules import module as torch_module
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusewire.patching import state
-from fusewire.patching.match import four_bit, sharding
+from fusewire.patching.match import four_bit, libraries, sharding
 
 _LORA_LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 _GATHERED_ALONE = "is gathered on its own by ZeRO-3; deepspeed.utils.set_z3_leaf_modules gathers whole blocks"
@@ -59,10 +59,13 @@ def precision_of(layer: nn.Module) -> str | None:
     return own[state.STATE].precision if own["training"] and state.STATE in own else None
 
 
-def hindrance(child: nn.Module) -> str | None:
+def hindrance(child: nn.Module, passes_idle_hooks: bool = False) -> str | None:
     """Why a parent must call this child as usual, or None."""
     own = child.__dict__  # A module's attributes are slow to look up, and every guard comes here.
-    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+    after = own["_forward_hooks"]
+    if after and passes_idle_hooks:
+        after = not all(map(libraries.is_idle, after.values()))
+    if after or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return _GATHERED_ALONE if sharding.is_zero3(child) else "has a hook"
     if own.get("_compiled_call_impl") is not None:
         return "is compiled on its own"
@@ -71,9 +74,9 @@ def hindrance(child: nn.Module) -> str | None:
     return own[state.STATE].apart if state.STATE in own else None
 
 
-def is_unhindered(child: nn.Module, kind: type, forward: object) -> bool:
+def is_unhindered(child: nn.Module, kind: type, forward: object, passes_idle_hooks: bool) -> bool:
     """Adapters, parametrisations and sharding all change a module's class."""
-    return type(child) is kind and kind.forward is forward and hindrance(child) is None  # type: ignore[attr-defined]
+    return type(child) is kind and kind.forward is forward and hindrance(child, passes_idle_hooks) is None  # type: ignore[attr-defined]
 
 
 def adapter_of(layer: Any) -> str | None:

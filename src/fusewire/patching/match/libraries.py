@@ -1,6 +1,7 @@
 """What the reader knows about other libraries' code, which it trusts in place of reading it."""
 
 import inspect
+from collections.abc import Collection
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -146,3 +147,17 @@ def scores_labelled_rows(module: nn.Module, keywords: dict[str, Any]) -> bool:
             return True
         forward = getattr(forward, "__wrapped__", None)
     return False
+
+
+def records_outputs(hook: Any) -> bool:
+    """Once any call has asked for further outputs, transformers leaves this hook on blocks, attention and routers."""
+    is_named_so = _is(hook, "transformers", "output_capturing_hook")
+    return is_named_so and "key" in hook.__code__.co_freevars and "_active_collector" in hook.__globals__
+
+
+def is_idle(hook: Any, unseen: Collection[str] = ()) -> bool:
+    """Whether it `records_outputs` of a kind that the running call has not asked for, or that stays `unseen`."""
+    if not records_outputs(hook):
+        return False
+    kind = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+    return kind in unseen or kind not in (hook.__globals__["_active_collector"].get() or ())

@@ -33,6 +33,9 @@ def _input_count(module: nn.Module) -> int:
 
 
 class ModuleReader(CallReader):
+    # Every hook is idle in a checkpoint's second pass, which must pick the same plan as the first.
+    passes_idle_hooks = False
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.root = Known("m0", module, "m0")
@@ -95,14 +98,14 @@ class ModuleReader(CallReader):
     def _unhindered(self, module: Known) -> str:
         kind = type(module.value)
         test, forward = self.constant(layers.is_unhindered), self.constant(kind.forward)
-        return f"{test}({module.again}, {self.constant(kind)}, {forward})"
+        return f"{test}({module.again}, {self.constant(kind)}, {forward}, {self.passes_idle_hooks})"
 
     def call_module(self, module: Known, arguments: Arguments) -> Value:
         child, kind = module.value, type(module.value)
         if isinstance(child, ScriptModule):
             raise Unreadable
         has_own_call = kind.__call__ is not nn.Module.__call__ or kind._call_impl is not nn.Module._call_impl
-        if has_own_call or child in self.touched or layers.hindrance(child) is not None:
+        if has_own_call or child in self.touched or layers.hindrance(child, self.passes_idle_hooks) is not None:
             raise Unreadable
         self.guard(self._unhindered(module), f"{module.path} has been hooked or replaced")
         if arguments.are(_input_count(child)) and (result := self._leaf(module, *arguments.positional)) is not None:
@@ -122,10 +125,10 @@ class ModuleReader(CallReader):
             self.guard(f"{self.constant(self._refused[callee].holds)}(None)", "a rotation has changed", required=False)
         if not isinstance(child, nn.Module) or isinstance(child, ScriptModule) or not name:
             return
-        reason = layers.hindrance(child)
+        reason = layers.hindrance(child, self.passes_idle_hooks)
         test = f"{self.constant(type)}({callee.again}) is {self.constant(type(child))}"
         self.guard(
-            f"{test} and {self.constant(layers.hindrance)}({callee.again}) == {reason!r}",
+            f"{test} and {self.constant(layers.hindrance)}({callee.again}, {self.passes_idle_hooks}) == {reason!r}",
             f"{name} has changed",
             required=False,
         )

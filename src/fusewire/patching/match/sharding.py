@@ -1,5 +1,6 @@
 """Modules whose weights FSDP or DeepSpeed's ZeRO-3 gathers for each use. In between, nothing may read them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,9 +41,11 @@ def moves_weights(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in module.__dict__ or is_zero3(module) or is_fsdp2(module)
 
 
-def has_users_hooks(module: nn.Module) -> bool:
-    """Whether it has any but those that gather and free its weights."""
+def has_users_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] | None = None) -> bool:
+    """Whether it has any but harmless forward hooks, and those that gather and free its weights."""
     before, after = module._forward_pre_hooks, module._forward_hooks
+    if after and is_harmless is not None:
+        after = {number: hook for number, hook in after.items() if not is_harmless(hook)}
     tables = before, after, module._backward_hooks, module._backward_pre_hooks
     if is_zero3(module):
         hooks = (hook for table in tables for hook in table.values())
