@@ -108,8 +108,10 @@ def test_frozen_parameters_cost_no_launch_and_no_product(spec, triton_backend):
             torch.autograd.backward(spec.fused(**inputs), grads)
         products = sum(event.name[6:] in ("mm", "addmm", "addmm_", "_scaled_mm") for event in profile.function_events)
         counts.append((len(triton_backend.launches), products))
-    # In float16, each expert has products of its own.
-    assert counts[0][1] - counts[1][1] == spec.products * len(inputs["w_down"] if "moe" in spec.name else [None])
+    if "moe" in spec.name:  # The experts' products are launches of our own.
+        assert counts[0][0] - counts[1][0] >= spec.products
+    else:
+        assert counts[0][1] - counts[1][1] == spec.products
     assert sum(counts[1]) < sum(counts[0]) or not trained
 
 

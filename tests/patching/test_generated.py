@@ -69,7 +69,8 @@ EFFECTS = (
     "{0} = self.b({1})\n{0} += {2}",
     "{0} = {1} + {2}\n{0}.mul_(0.5)",
     "if {1}.requires_grad:\n    {1}.register_hook(halved)",
-    "{0} = {1} + 0.1 * torch.randn_like({1})",
+    # By shape, since the numbers of `randn_like` depend on strides, which a fused norm does not keep.
+    "{0} = {1} + 0.1 * torch.randn({1}.shape)",
 )
 TAIL = """        return x + y * z
 

@@ -347,3 +347,19 @@ def test_results_that_share_only_an_input_keep_their_own_graphs(kind, x):
     assert segments_behind(first)
     first.square().sum().backward()
     assert torch.equal(torch.autograd.grad(second.sum(), x)[0], torch.ones_like(x))
+
+
+class ViewsANormOfTransposedRows(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm = Rms()
+
+    def forward(self, x):
+        return self.norm(self.mlp(x).transpose(0, 1)).transpose(0, 1).view(10, 16)
+
+
+def test_a_view_does_not_depend_on_a_fused_norms_layout(x):
+    patched, plain = twins(ViewsANormOfTransposedRows)
+    y = patched(x)
+    assert segments_behind(y)
+    torch.testing.assert_close(y, plain(x))

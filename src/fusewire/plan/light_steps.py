@@ -99,7 +99,7 @@ class DropoutStep(Step):
         return float(p)
 
     def forward(self, backend: Backend, settings: float, registers: list[Any]) -> tuple[Any]:
-        seed = seed_in(registers, self.carried[0], x := registers[self.inputs[0]])
+        seed = seed_in(registers, self.carried[0], x := registers[self.inputs[0]], settings)
         registers[self.outputs[0]] = backend.dropout_add(x, seed, settings)
         return (seed,)
 

@@ -157,7 +157,7 @@ class NormStep(Step):
         options = settings.options
         if settings.broadcast:
             x, residual = torch.broadcast_tensors(x, residual)
-        seed = seed_in(registers, self.carried[0], x) if options[5] else None
+        seed = seed_in(registers, self.carried[0], x, options[5]) if options[5] else None
         if settings.format is None:
             y, total, _, _ = backend.norm_fwd(x, residual, weight, bias, seed, *options, settings.dtype, None)
         else:

@@ -76,7 +76,7 @@ def needs_grad(metas: list[Any], registers: Sequence[int]) -> list[bool]:
     return [metas[register] is not None and metas[register].needs_grad for register in registers]
 
 
-def seed_in(registers: list[Any], register: int, like: Tensor) -> Tensor:
-    if registers[register] is None:
-        registers[register] = draw_seed(like.device)
+def seed_in(registers: list[Any], register: int, like: Tensor, p: float) -> Tensor:
+    if registers[register] is None:  # Like torch's, a dropout of everything leaves the generator alone.
+        registers[register] = like.new_zeros(1, dtype=torch.int64) if p == 1 else draw_seed(like.device)
     return registers[register]

@@ -38,11 +38,12 @@ class Scheduler:
         self._relax_views()
 
     def _relax_views(self) -> None:
-        """A fused rotation may lay its results out otherwise than the model's, and then a view of one needs a copy."""
-        rotated: set[str] = set()
+        """A fused rotation or norm may lay its results out otherwise than the model's. A view may then need a copy."""
+        moved: set[str] = set()
         for node in walk(self._nodes):
-            if node.op == "rope" or (node.op in _ALIASING and node.args and node.args[0].code in rotated):
-                rotated.update(node.targets)
+            is_alias = node.op in _ALIASING and node.args and node.args[0].code in moved
+            if node.op in ("rope", "norm_module") or is_alias:
+                moved.update(node.targets)
                 is_reshape = not any(isinstance(getattr(size, "value", None), torch.dtype) for size in node.args)
                 if node.op == "view" and is_reshape and self._changed.isdisjoint(node.targets):
                     node.op, node.code = "reshape", node.code.replace(".view(", ".reshape(", 1)
