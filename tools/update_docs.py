@@ -68,7 +68,7 @@ is the scaler, clipping and AdamW together, and its error is against torch's fus
 
 These come from `fusewire bench experts`. The widths are those of Qwen3-30B-A3B, OLMoE and Mixtral, and the floor is
 torch's six grouped products alone. Liger tuned each kernel over 2 to 4 of its configurations, those with large tiles,
-in place of all. At Mixtral's widths it broke the tolerance rule, and skewed routing has not been measured.
+in place of all. At Mixtral's widths Liger broke the tolerance rule, and skewed routing has not been measured.
 
 {experts}
 ## Where a peer wins
