@@ -35,12 +35,14 @@ def _outlier(layer: nn.Module, own: State, *names: str) -> str | None:
     """Why these weights rule out int8, if they do."""
     if own.options.precision != "int8":
         return None
-    weights: list[Any] = [layer._parameters.get(name) for name in names]
-    if all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() for w in weights):
-        _crests[layer] = max(map(_crest_factor, weights))
-    if (crest := _crests.get(layer, 0.0)) <= _MOST_INT8_CREST:
+    if own.crest is None:  # A layer is decided alone, and again with the others of its step.
+        weights: list[Any] = [layer._parameters.get(name) for name in names]
+        if all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() for w in weights):
+            _crests[layer] = max(map(_crest_factor, weights))
+        own.crest = _crests.get(layer, 0.0)
+    if own.crest <= _MOST_INT8_CREST:
         return None
-    return f"a weight of {crest:.0f} times the typical size is too large for int8, so it stays in 16 bits"
+    return f"a weight of {own.crest:.0f} times the typical size is too large for int8, so it stays in 16 bits"
 
 
 def _why_not(layer: nn.Module, own: State, outputs: int, in_mlp: bool) -> str | None:

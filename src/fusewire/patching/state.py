@@ -63,6 +63,8 @@ class State:
     apart: str | None = None
     # For a linear layer, the precision that it trains in.
     precision: str | None = None
+    # Under int8, the crest factor of its weights, once a decision has needed it.
+    crest: float | None = None
     # What in it stays unfused, and why.
     left: str | None = None
     # By the name of the method that each replaces.
