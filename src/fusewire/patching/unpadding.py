@@ -43,7 +43,7 @@ class Scoring:
         if self.modes != autograd_modes():
             return "the blocks run inside a checkpoint of the whole model"
         # TRL's head returns only the auxiliary loss of the router's logits, which leaves the padding out.
-        unseen = ["router_logits"] * (self.keywords.get("fused_lm_head") is True)
+        unseen = ["router_logits"] if libraries.asks_for_trls_head(self.keywords) else []
         options = (f"output_{kind}" for kind in _EXPOSING if kind not in unseen)
         if asked := [name for name in options if self.keywords.get(name) or getattr(config, name, False)]:
             return f"{asked[0]} shows the padded positions"

@@ -136,13 +136,17 @@ def is_cache(kind: object) -> bool:
     )
 
 
+def asks_for_trls_head(keywords: dict[str, Any]) -> bool:
+    return keywords.get("fused_lm_head") is True
+
+
 def scores_labelled_rows(module: nn.Module, keywords: dict[str, Any]) -> bool:
     """Whether this call goes to TRL's own head, which reads the hidden states only where a label is predicted."""
     forward: Any = vars(module).get("forward")
     while forward is not None:
         forward = getattr(forward, "__func__", forward)
         if _is(forward, "trl", "_fused_forward"):
-            return keywords.get("fused_lm_head") is True
+            return asks_for_trls_head(keywords)
         if _is(forward, "trl", "_chunked_ce_forward"):
             return True
         forward = getattr(forward, "__wrapped__", None)
