@@ -143,6 +143,26 @@ def test_only_one_product_has_expanded_weights_at_a_time(load, monkeypatch, fast
     assert counts == [0] * 25
 
 
+def test_a_checkpointed_block_holds_a_norms_output_only_while_it_is_read(load, monkeypatch, fastest):
+    backend, alive, counts = kernels.load(fastest.name), weakref.WeakSet(), []
+
+    def norm(*arguments, norm_fwd=backend.norm_fwd):
+        outputs = norm_fwd(*arguments)
+        alive.add(outputs[0].untyped_storage())
+        return outputs
+
+    def gradient(kind, *arguments, activate_backward=backend.activate_backward, **options):
+        counts.append(len(alive))
+        return activate_backward(kind, *arguments, **options)
+
+    model = fw.patch(load(prepared=True))
+    loss = model(**models.tokens(DEVICE)).loss
+    monkeypatch.setattr(backend, "norm_fwd", norm)
+    monkeypatch.setattr(backend, "activate_backward", gradient)
+    loss.backward()
+    assert counts == [0, 0]
+
+
 def test_merging_generation_and_other_dtypes_stay_bitsandbytes(load):
     plain, patched, batch = load(), fw.patch(load()), models.tokens(DEVICE)
     with torch.no_grad():

@@ -18,7 +18,7 @@ from fusewire.kernels.operands import Operand
 from fusewire.kernels.torch.linear import apply
 from fusewire.ops import mlp_epilogues as epilogues
 from fusewire.ops.arguments import cast_input, check_parameter, gelu_kind
-from fusewire.ops.products import Products, Settings, as_operand, kept_quantized
+from fusewire.ops.products import Input, Products, Settings, as_operand, kept_quantized, restored_input
 from fusewire.ops.projections import add_gradients
 from fusewire.ops.swiglu import swiglu
 from fusewire.quant import recipe as recipes
@@ -93,7 +93,7 @@ def mlp_fwd(
     backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight], residual: Tensor | None = None
 ) -> tuple[list[Any], Saved]:
     """`weights` are the gate's, any up projection's and the down projection's. A `residual` is added to the output."""
-    kind, recipe, dtype, need_input, needs, need_output, _ = settings
+    kind, recipe, dtype, need_input, needs, need_output = settings[:6]
     w_gate, w_down, is_gated = weights[0], weights[-1], len(weights) == 3
     training = need_input or any(map(any, needs))
     is_adapted = not (w_gate.lora_a is None and weights[1].lora_a is None and w_down.lora_a is None)
@@ -112,7 +112,7 @@ def mlp_fwd(
     if epilogues.serve(backend, x, settings, weights) and (
         epilogues.quantize(settings, weights) or (is_gated and not keeps_fp8)
     ):
-        gate, up, hidden, left = epilogues.activate(backend, settings, x, weights, training)
+        gate, up, hidden, left = epilogues.activate(backend, settings, x, weights, training and settings.need_saved)
         del x
         hidden = as_operand(backend, hidden, recipe.fprop) if need_output or recipe.wgrad else hidden
     else:
@@ -137,7 +137,7 @@ def mlp_fwd(
 def mlp_bwd(
     backend: Backend,
     settings: Settings,
-    x: Tensor | None,
+    x: Input,
     weights: Sequence[Weight],
     tensors: list[Any],
     grads: Sequence[Tensor],
@@ -146,7 +146,7 @@ def mlp_bwd(
     """Each large tensor is dropped after its last use, which sets a step's peak of memory."""
     kind, recipe, dtype, need_input, needs = settings[:5]
     saved, format = Saved._make(tensors), recipe.fprop
-    input = Operand.restored(x if saved.x8 is None else saved.x8, saved.x_amax, format)
+    x8 = saved.x8, saved.x_amax
     gate, up = Operand.restored(saved.gate, saved.gate_amax, format), Operand.restored(saved.up, saved.up_amax, format)
     hidden, dact, left = Operand.restored(saved.hidden, saved.hidden_amax, format), saved.dact, saved[-6:]
     w_gate, w_down, down_needs = weights[0], weights[-1], needs[-1]
@@ -206,6 +206,7 @@ def mlp_bwd(
         del hidden
     del dy
 
+    input = restored_input(x, *x8, format)
     gradients: list[Any] = [None] * (1 if need_hidden else 4 * len(weights) - 3)
     for index, weight in enumerate(weights[:-1] if need_hidden else ()):
         amax, values = left[2 * index : 2 * index + 2]

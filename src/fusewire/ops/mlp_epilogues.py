@@ -37,13 +37,16 @@ def quantize(settings: Settings, weights: Sequence[Weight]) -> bool:
 def activate(
     backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight], training: bool
 ) -> tuple[Operand, Operand, Operand, list[Any]]:
-    """Gate and up if `training`, the hidden values, and what the first two layers' `fprop` would leave."""
+    """Gate and up if `training`, any hidden values that are read, and what the first layers' `fprop` would leave."""
     dtype, firsts, features = settings.dtype, weights[:-1], weights[0].matrix.shape[0]
     matrices, addends, *left = zip(*[weight.for_fprop(backend, x, dtype) for weight in firsts], strict=True)
     kept: list[Any] = [None, None]
     for half, addend in enumerate(addends if training else ()):
         kept[half] = cuda.result_for(x.narrowest, features, dtype) if addend is None else addend
-    hidden = cuda.result_for(x.narrowest, features, FP8 if quantize(settings, weights) else dtype)
+    hidden, format = None, FP8 if quantize(settings, weights) else dtype
+    if settings.need_outputs or settings.recipe.wgrad or not training:
+        spare = None if training else addends[0]
+        hidden = cuda.result_for(x.narrowest, features, format) if spare is None else spare
     biases = [weight.bias for weight in firsts]
     cuda.activation(settings.kind, x.narrowest, matrices, dtype, (*kept, hidden), biases, addends)
     by_layer = [value for pair in zip(*left, strict=True) for value in pair]

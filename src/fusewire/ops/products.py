@@ -22,6 +22,8 @@ MOST_WEIGHTS = 3
 # The input, then each weight's four tensors.
 _TENSORS = 1 + 4 * MOST_WEIGHTS
 _PLAIN = (Adapter(),) * MOST_WEIGHTS
+# What backward is given of the input: itself, a function that computes it again, or nothing.
+Input = Tensor | Callable[[], Tensor] | None
 
 
 class Settings(NamedTuple):
@@ -34,6 +36,8 @@ class Settings(NamedTuple):
     needs: tuple[Needs, ...]
     # False in a second forward pass that only backward reads. The last products are then left out.
     need_outputs: bool = True
+    # False in a first forward pass, where backward reads a second one.
+    need_saved: bool = True
     # Whether a compiler has been told the shapes of what forward saves, which are then the reference's.
     is_traced: bool = False
 
@@ -67,6 +71,13 @@ def kept_quantized(x: Operand, recipe: Recipe, needs: Sequence[Needs]) -> Tensor
     """The input's 8-bit values and amax, if those weights need them instead."""
     wanted = recipe.wgrad is not None and any(need.matrix for need in needs) and not keeps_wide(recipe, needs)
     return x.quantized.for_saving() if wanted else (None, None)
+
+
+def restored_input(x: Input, values: Tensor | None, amax: Tensor | None, format: torch.dtype | None) -> Operand:
+    """The input's rows, or the results of `kept_quantized` if there are any."""
+    if values is not None or x is None:
+        return Operand.restored(values, amax, format)
+    return Operand(as_rows(x() if callable(x) else x))
 
 
 def refuse_higher_order(precision: str | None) -> None:
@@ -161,7 +172,7 @@ class Products:
             [g if g is None else as_rows(g) for g in grads],
         )
         with disabled(like):
-            dx, *rest = self.bwd(backend, settings, x if x is None else as_rows(x), weights, kept, rows, last_use)
+            dx, *rest = self.bwd(backend, settings, x, weights, kept, rows, last_use)
         return _filled((dx if dx is None else with_leading(dx, like), *rest), _TENSORS)
 
     def _save(self, ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], results: Tensors) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusewire.kernels import Backend
 from fusewire.kernels.operands import Operand
 from fusewire.ops.arguments import cast_input, check_parameter
-from fusewire.ops.products import Products, Settings, as_operand, kept_quantized
+from fusewire.ops.products import Input, Products, Settings, as_operand, kept_quantized, restored_input
 from fusewire.quant import recipe
 from fusewire.quant.weight import Needs, Weight
 
@@ -57,13 +57,13 @@ def projections_fwd(backend: Backend, settings: Settings, x: Operand, weights: S
 def projections_bwd(
     backend: Backend,
     settings: Settings,
-    x: Tensor | None,
+    x: Input,
     weights: Sequence[Weight],
     saved: list[Any],
     grads: Sequence[Tensor | None],
     last_use: bool,
 ) -> list[Any]:
-    kept = Operand.restored(x if saved[0] is None else saved[0], saved[1], settings.recipe.fprop)
+    kept = restored_input(x, saved[0], saved[1], settings.recipe.fprop)
     gradients: list[Any] = [None]
     for weight, needs, grad, amax, low_rank in zip(
         weights, settings.needs, grads, saved[2::2], saved[3::2], strict=False

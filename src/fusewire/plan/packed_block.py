@@ -212,6 +212,8 @@ class FusedBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: PackedBlock, run: Run, *tensors: Tensor | None) -> Tensors:
         outputs, ctx.kept = block.forward(run, tensors)
+        if run.binding.has_flash and run.layout.lengths:  # Backward would hold the mask for nothing.
+            run = run._replace(layout=run.layout._replace(mask=None))
         ctx.kernels, ctx.plan = run.binding.bound.backend, (block, run)
         # Autograd watches these for changes in place. Packed hidden states are a copy, which nobody else can reach.
         ctx.save_for_backward(tensors[0] if run.layout.rows is None else None, *tensors[1:])

@@ -241,9 +241,7 @@ class ProductStep(Step):
         else:
             del saved[:count]
             rows = [dy if dy is None else as_rows(dy) for dy in dys]
-            dx, *found = self.operator.bwd(
-                backend, products, x if x is None else as_rows(x), weights, saved, rows, last_use
-            )
+            dx, *found = self.operator.bwd(backend, products, x, weights, saved, rows, last_use)
             dx = dx if dx is None else dx.resize_(settings.input_shape)
         # The norm that wrote the input adds a second gradient of it on its way.
         add_gradient(grads, self.x8 if self.x8 and grads[self.x] is not None else self.x, dx)

@@ -6,10 +6,11 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusewire.kernels import Backend
 from fusewire.plan.attention_step import AttentionStep
@@ -52,11 +53,10 @@ class Passes:
         """The outputs, what backward needs, and how many of those belong to each step. Without a level, nothing."""
         registers = self._segment.filled(inputs)
         registers[self.layout] = layout
-        saved = self._run(backend, bound.steps, registers, saves=level is not None and level <= Level.NORMS)
-        if level is Level.NORMS:
-            for index in self._fed:
-                saved[index] = None, *saved[index][1:]
-        elif level is not None and level >= Level.PRODUCTS:
+        saves = level is not None and level <= Level.NORMS
+        steps = bound.steps if saves else self._with(bound.steps, need_saved=False)
+        saved = self._run(backend, steps, registers, saves, self._fed if level is Level.NORMS else ())
+        if level is not None and level >= Level.PRODUCTS:
             saved = [[registers[register] for register in step.carried] for step in self._segment.steps]
             settings = bound.steps[self._attention][1]
             # FlashAttention cannot be told which dropout mask to draw again.
@@ -65,12 +65,23 @@ class Passes:
         outputs = [registers[register] for register in self._segment.outputs]
         return outputs, list(itertools.chain(*saved)), list(map(len, saved))
 
-    def _run(self, backend: Backend, steps: Sequence[Any], registers: list[Any], saves: bool) -> list[Sequence[Any]]:
+    def _with(self, steps: Sequence[Any], **changes: bool) -> list[Any]:
+        """The steps, with these changes to the settings of the block's last products."""
+        steps, (last, settings) = list(steps), steps[self._last]
+        if isinstance(last, ProductStep):
+            steps[self._last] = last, settings._replace(products=settings.products._replace(**changes))
+        return steps
+
+    def _run(
+        self, backend: Backend, steps: Sequence[Any], registers: list[Any], saves: bool, without_input: Collection[int]
+    ) -> list[Sequence[Any]]:
         saved = []
-        for (step, settings), spent in zip(steps, self._segment.spent, strict=False):
+        for index, ((step, settings), spent) in enumerate(zip(steps, self._segment.spent, strict=False)):
             saved.append(step.forward(backend, settings, registers))
             if not saves:
                 saved.clear()
+            elif index in without_input:
+                saved[index] = None, *saved[index][1:]
             for register in spent:
                 registers[register] = None
         return saved
@@ -89,12 +100,8 @@ class Passes:
         each = iter(kept)
         saved: list[Any] = [list(itertools.islice(each, count)) for count in counts]
         kept.clear()
-        if level is Level.NORMS:
-            for index, norm in self._fed.items():
-                if (settings := bound.steps[index][1]).keeps_input:
-                    y = bound.steps[norm][0].output_from(backend, bound.steps[norm][1], saved[norm])  # type: ignore[attr-defined]
-                    saved[index][0] = y.to(settings.products.dtype)
-        elif level >= Level.PRODUCTS:
+        without_input: Collection[int] = self._fed if level is Level.NORMS else ()
+        if level >= Level.PRODUCTS:
             registers = self._segment.filled([*saved.pop(), *inputs[1:]])
             registers[self.layout] = layout
             for index, (step, carried) in enumerate(zip(self._segment.steps, saved, strict=True)):
@@ -102,10 +109,14 @@ class Passes:
                     step.carried, [carried or None] if index == self._attention else carried, strict=True
                 ):
                     registers[register] = value
-            *steps, (last, settings) = bound.steps[: self._last + 1]
-            if isinstance(last, ProductStep):
-                settings = settings._replace(products=settings.products._replace(need_outputs=False))
-            saved[: self._last + 1] = self._run(backend, [*steps, (last, settings)], registers, saves=True)
+            # Weights are in 4 bits where memory is short, and it is shortest in a block's backward.
+            without_input = [index for index in self._fed if bound.steps[index][1].formats]
+            steps = self._with(bound.steps, need_outputs=False)[: self._last + 1]
+            saved[: self._last + 1] = self._run(backend, steps, registers, True, without_input)
+        for index in without_input:
+            if (settings := bound.steps[index][1]).keeps_input:
+                norm = *bound.steps[self._fed[index]], saved[self._fed[index]]
+                saved[index] = functools.partial(_normed, backend, *norm, settings.products.dtype), *saved[index][1:]
         return list(itertools.chain(*saved)), list(map(len, saved))
 
     def bytes_kept(self, bound: Bound) -> list[int]:
@@ -128,6 +139,10 @@ class Passes:
         everything = inner + size(*itertools.chain(*kept), *[s.total or s.x for s in steps if isinstance(s, NormStep)])
         normed = size(*[steps[index].kept[0] for index in self._fed])
         return [everything, everything - normed, size(x, *steps[self._attention].outputs), size(x)]
+
+
+def _normed(backend: Backend, norm: Any, settings: Any, saved: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    return norm.output_from(backend, settings, saved).to(dtype)
 
 
 def levels_within(free: float, bytes_kept: Sequence[int], blocks: int) -> list[Level]:

@@ -13,6 +13,7 @@ from fusewire.kernels import torch as reference
 from fusewire.kernels.cuda import availability, products
 from fusewire.kernels.operands import AMAX_BLOCK, FP8, FULL_SCALE, QuantizedTensor
 from fusewire.quant import wide
+from fusewire.runtime import warmup
 from tests.support import models, padding
 
 
@@ -120,3 +121,25 @@ def test_a_model_whose_every_product_pays(family, hopper, monkeypatch):
     found, expected = (accuracy.relative_error(gradients(model), exact) for model in (patched, plain))
     assert found < 2 * expected
     assert kinds == {"plain", "outer", "activation", "gradient"} | ({"residual"} if family != "bert" else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapted", [False, True])
+def test_each_pass_of_a_checkpointed_mlp_writes_only_what_is_read(adapted, hopper, monkeypatch):
+    written, run_gemm = [], products.run_gemm
+
+    def watched(a, halves, dtype, epilogue, *rest):
+        if epilogue.formula == "activation" and not warmup.rehearsal.is_on:
+            written.append([output is not None for output in epilogue.outputs])
+        return run_gemm(a, halves, dtype, epilogue, *rest)
+
+    model = padding.with_lora(models.language_model("llama")) if adapted else models.language_model("llama")
+    model, batch = (
+        fw.patch(model.to(hopper.device).half(), graphs=False),
+        padding.of_lengths(9, 4, device=hopper.device),
+    )
+    expected = models.loss_and_gradients(model, batch)
+    model.gradient_checkpointing_enable()
+    monkeypatch.setattr(products, "run_gemm", watched)
+    torch.testing.assert_close(models.loss_and_gradients(model, batch), expected, rtol=0, atol=0)
+    assert written == [[False, False, True]] * 2 + [[True, True, False]] * 2
