@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import multiprocessing
 import statistics
 from pathlib import Path
@@ -28,6 +29,7 @@ from fusewire.bench.reports.tables import Table
 class Run(NamedTuple):
     precision: str | None = None
     is_patched: bool = True
+    most_seeds: float = math.inf
 
 
 BASELINE = "bfloat16"
@@ -35,7 +37,7 @@ BASELINE = "bfloat16"
 RUNS = {
     BASELINE: Run(),
     **{precision: Run(precision) for precision in ("int8", "fp8", "fp8-all")},
-    "bfloat16, unpatched": Run(is_patched=False),
+    "bfloat16, unpatched": Run(is_patched=False, most_seeds=3),
 }
 _LLAMA = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 8}
 SETTINGS = {
@@ -86,7 +88,7 @@ def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.dev
     waiting = {
         pool.submit(train, settings[setting], RUNS[run], seed, device): {"setting": setting, "run": run, "seed": seed}
         for seed, setting, run in itertools.product(range(seeds), settings, RUNS)
-        if (seed, setting, run) not in done
+        if seed < RUNS[run].most_seeds and (seed, setting, run) not in done
     }
     for job in concurrent.futures.as_completed(waiting):
         if job.exception() is not None:  # It is raised once the other runs have been written.
@@ -131,7 +133,7 @@ def table(results: dict[str, Any]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="The results, as JSON.")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--jobs", type=int, default=4, help="Processes that share the device.")
     options = parser.parse_args()
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as processes:
