@@ -15,7 +15,7 @@ from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
 from fusewire.kernels.experts import Gate
 from fusewire.kernels.four_bit import Format, FourBitMatrix
-from fusewire.kernels.operands import QuantizedTensor
+from fusewire.kernels.operands import Operand, QuantizedTensor
 from fusewire.kernels.triton.gemm import grouped
 from fusewire.kernels.triton.quantize import four_bit
 from fusewire.ops import moe
@@ -89,7 +89,10 @@ def compile_options():
     fw.layer_norm(x, 1024, return_stats=True)
     fw.layer_norm(x[:9], 1024, x[0]).sum().backward()
     options, copy = (1024, 1, False, 1e-5, 0.0, 0.0, x.dtype, None), QuantizedTensor.empty(x, 600, 1024, torch.int8)
-    kernels.load("triton").norm_fwd(x, x, None, None, None, *options, quantized=copy)
+    triton_backend, wide = kernels.load("triton"), x.detach().float()
+    triton_backend.norm_fwd(x, x, None, None, None, *options, copies=Operand(x.half(), copy))
+    triton_backend.cast_gradient(wide, x.dtype, torch.int8, wide[0])
+    triton_backend.cast_all([wide, wide.T, None, wide[0, :7]], x.dtype)
     head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
     fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()
     for dtype in (torch.float16, torch.float32):

@@ -14,11 +14,11 @@ Run = Callable[[str, Tensor, Tensor | None, Tensor | None, Gradients], None]
 _NOTHING = Operand(None, None)
 
 
-def _quantized_like(matrix: Tensor, format: torch.dtype | None) -> QuantizedTensor | None:
+def quantized_like(matrix: Tensor, format: torch.dtype | None) -> QuantizedTensor | None:
     return None if format is None else QuantizedTensor.empty(matrix, matrix.shape[0], matrix.shape[1], format)
 
 
-def _fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None, outputs: Gradients) -> None:
+def fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None, outputs: Gradients) -> None:
     if a.numel():
         run(kind, a, b, grad, outputs)
     else:
@@ -28,8 +28,8 @@ def _fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None,
 def activate(
     run: Run, kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None, wide: bool = False
 ) -> Operand:
-    result = Operand(empty_like(a) if wide or format is None else None, _quantized_like(a, format))
-    _fill(run, kind, a.contiguous(), dense(b), None, Gradients(result, _NOTHING, None, None))
+    result = Operand(empty_like(a) if wide or format is None else None, quantized_like(a, format))
+    fill(run, kind, a.contiguous(), dense(b), None, Gradients(result, _NOTHING, None, None))
     return result
 
 
@@ -48,10 +48,10 @@ def activate_backward(
     overwrite_inputs: bool = False,
 ) -> Gradients:
     grad, dbias = grad.contiguous(), gradient_for(bias, True)
-    first8 = _quantized_like(grad, format)
+    first8 = quantized_like(grad, format)
     if a is None:
         if format is not None or bias is not None:
-            _fill(run, kind, grad, None, None, Gradients(Operand(None, first8), _NOTHING, dbias, None))
+            fill(run, kind, grad, None, None, Gradients(Operand(None, first8), _NOTHING, dbias, None))
         return Gradients(Operand(grad if wide else None, first8), _NOTHING, dbias, None)
 
     a, b = a.contiguous(), dense(b)
@@ -61,9 +61,9 @@ def activate_backward(
 
     results = Gradients(
         Operand(output(wide, grad, overwrite_grad), first8),
-        _NOTHING if b is None else Operand(output(wide, b, overwrite_inputs), _quantized_like(b, format)),
+        _NOTHING if b is None else Operand(output(wide, b, overwrite_inputs), quantized_like(b, format)),
         dbias,
         output(activation, a, overwrite_inputs),
     )
-    _fill(run, kind, a, b, grad, results)
+    fill(run, kind, a, b, grad, results)
     return results

@@ -156,7 +156,7 @@ def mlp_bwd(
     if last_use:
         tensors.clear()
 
-    dy, dbias_down = w_down.incoming(backend, recipe, grads[0], need_hidden, down_needs)
+    dy, dbias_down = w_down.incoming(backend, recipe, grads[0], dtype, need_hidden, down_needs)
     low_rank = left[5], w_down.low_rank_gradient(dy, dtype)
     if not recompute:
         ddown = w_down.wgrad(backend, recipe, dy, hidden, low_rank, dtype, down_needs)

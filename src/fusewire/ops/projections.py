@@ -71,7 +71,7 @@ def projections_bwd(
         if grad is None:
             gradients += None, None, None, None
         else:
-            dy, dbias = weight.incoming(backend, settings.recipe, grad, settings.need_input, needs)
+            dy, dbias = weight.incoming(backend, settings.recipe, grad, settings.dtype, settings.need_input, needs)
             add_gradients(gradients, backend, settings, weight, needs, dy, dbias, kept, amax, low_rank)
     return gradients
 

@@ -1,4 +1,4 @@
-"""A norm as a step: after a residual add and its dropout, and before products that alone read it."""
+"""A norm as a step: after a residual add and its dropout, and before products that read it."""
 
 import contextlib
 import math
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fusewire import kernels
 from fusewire.kernels import Backend
-from fusewire.kernels.operands import QuantizedTensor
+from fusewire.kernels.operands import Operand, QuantizedTensor
 from fusewire.ops.norm import normalize
 from fusewire.ops.norm_autograd import NORM, gradient_dtypes
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad, seed_in
 from fusewire.quant.recipe import RECIPES
 from fusewire.runtime.internals import checkpoints_selectively, without_dispatch_modes
-from fusewire.runtime.tensors import in_dtype, promoted
+from fusewire.runtime.tensors import empty_like, in_dtype, promoted
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class _Settings(NamedTuple):
     # As the kernels take them: width, inner, center, eps, weight_offset, dropout_p.
     options: tuple[Any, ...]
     dtype: torch.dtype
+    # Those of the copies that products read.
+    narrow: torch.dtype | None
     format: torch.dtype | None
     keeps_terms: bool
     needs: list[bool]
@@ -91,13 +93,15 @@ class NormStep(Step):
     weight: int
     bias: int
     y: int
-    # A register for the 8-bit copy of `y`, and in backward for a second term of its gradient.
-    y8: int
+    # A register for the copies of `y` that products read, and in backward for a second term of its gradient.
+    copies: int
     residual: int = 0
     total: int = 0
-    # Places among the scalars: the dropout's probability, and the precision of the products that alone read `y`.
+    # Places among the scalars: the dropout's probability, and the precision of any products that read `y`.
     dropout: int = 0
     feeds: int | None = None
+    # Whether nothing else reads `y`, which can then be in the products' dtype.
+    only_feeds: bool = False
     # Whether a later add reads `x`, and whether an earlier norm has saved the residual for backward.
     is_forked: bool = False
     residual_is_saved: bool = False
@@ -127,12 +131,13 @@ class NormStep(Step):
         dtype = formula.result_dtype(call.modules[self.module], total, [metas[self.weight], metas[self.bias]], call)
         if formula.is_gated and dtype is not x.dtype:
             raise Misfit("its gated norm does not return its input's dtype")
-        shape, format = formula.shape or x.shape[-1:], None
+        shape, narrow, format = formula.shape or x.shape[-1:], None, None
         if self.feeds is not None:
-            dtype, format = call.autocast or dtype, RECIPES[call.scalars[self.feeds]].fprop
+            dtype = call.autocast or dtype if self.only_feeds else dtype
+            narrow, format = None if call.autocast is dtype else call.autocast, RECIPES[call.scalars[self.feeds]].fprop
         on_triton = call.backend == "triton" and not torch.compiler.is_compiling()
-        if not (on_triton and format and len(shape) == 1 and kernels.load("triton").can_quantize(shape[0], 1)):  # type: ignore[attr-defined]
-            format = None
+        if not (on_triton and len(shape) == 1 and kernels.load("triton").can_quantize(shape[0], 1)):  # type: ignore[attr-defined]
+            narrow = format = None
         metas[self.y] = Meta(x.shape, dtype, any(needs))
         if residual is not None:
             metas[self.total] = total
@@ -145,7 +150,7 @@ class NormStep(Step):
         )
         options = math.prod(shape), 1, formula.kind == "layer_norm", formula.eps, formula.weight_offset, float(p)
         dtypes = gradient_dtypes(x.dtype, residual and residual.dtype, needs, p > 0)
-        return _Settings(shape, options, dtype, format, keeps_terms, needs, dtypes, call.backend, broadcast)
+        return _Settings(shape, options, dtype, narrow, format, keeps_terms, needs, dtypes, call.backend, broadcast)
 
     def forward(self, backend: Backend, settings: _Settings, registers: list[Any]) -> tuple[Any, ...]:
         x, residual, weight, bias = (
@@ -158,13 +163,13 @@ class NormStep(Step):
         if settings.broadcast:
             x, residual = torch.broadcast_tensors(x, residual)
         seed = seed_in(registers, self.carried[0], x, options[5]) if options[5] else None
-        if settings.format is None:
-            y, total, _, _ = backend.norm_fwd(x, residual, weight, bias, seed, *options, settings.dtype, None)
-        else:
-            registers[self.y8] = y8 = QuantizedTensor.empty(x, x.numel() // options[0], options[0], settings.format)
-            y, total, _, _ = backend.norm_fwd(
-                x, residual, weight, bias, seed, *options, settings.dtype, None, quantized=y8
+        more = {}
+        if settings.narrow or settings.format:
+            more["copies"] = registers[self.copies] = Operand(
+                settings.narrow and empty_like(x, settings.narrow),
+                settings.format and QuantizedTensor.empty(x, x.numel() // options[0], options[0], settings.format),
             )
+        y, total, _, _ = backend.norm_fwd(x, residual, weight, bias, seed, *options, settings.dtype, None, **more)
         registers[self.y] = y
         if residual is None:
             return x, None, weight, bias, None
@@ -184,11 +189,11 @@ class NormStep(Step):
         # The kernel adds the gradient that the norm's input has from its other readers, which spares a pass.
         summed = self.total or self.x
         terms = {} if addend is None else {"addend": addend}
-        if backend.NAME == "triton" and grads[self.y8] is not None:
-            terms["second_dy"] = grads[self.y8]
+        if backend.NAME == "triton" and grads[self.copies] is not None:
+            terms["second_dy"] = grads[self.copies]
         else:
-            add_gradient(grads, self.y, grads[self.y8])
-        grads[self.y8] = None
+            add_gradient(grads, self.y, grads[self.copies])
+        grads[self.copies] = None
         dy, dsum, grads[summed] = in_dtype(grads[self.y], settings.dtype), in_dtype(grads[summed], x.dtype), None
         arguments = x, dy, dsum, weight, bias, seed, *settings.options, *settings.gradient_dtypes, settings.needs[2:]
         function = (kernels.load("reference") if dy is None else backend).norm_bwd

@@ -17,7 +17,7 @@ from fusewire.ops.products import Settings, refuse_higher_order, weights_of
 from fusewire.ops.projections import PROJECTIONS
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
 from fusewire.quant import recipe
-from fusewire.quant.weight import Adapter, Weight
+from fusewire.quant.weight import Adapter, Weight, cast_together
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.tensors import as_rows, in_dtype
 
@@ -38,6 +38,8 @@ class _Settings(NamedTuple):
     # Each layer's `Format` or None. Empty if no layer is in 4 bits.
     formats: list[Any]
     output_dtypes: list[torch.dtype]
+    # Whether autocast narrows the weights, which Triton does for all of them at once.
+    casts_weights: bool
 
 
 def _adapter(lora_a: Meta | None, lora_b: Any, p: Any, dtype: torch.dtype, call: Call) -> Adapter:
@@ -86,8 +88,8 @@ class ProductStep(Step):
 
     kind: str | None
     x: int
-    # Registers for the 8-bit copy of `x` that a norm may have written, and for its copy in the autocast dtype.
-    x8: int
+    # Registers for the `Operand` with any copies of `x` that a norm has written, and for `x` in the autocast dtype.
+    copies: int
     cast: int
     # For each layer: the four registers of its `Weight`, and the places of its three settings among the scalars.
     parameters: tuple[int, ...]
@@ -162,7 +164,9 @@ class ProductStep(Step):
         inner = 0 if self.kind is None else 2 * widths[0]
         adapters *= any(self.scales)
         dtypes = [metas[register].dtype for register in self.outputs]
-        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters, inner, formats, dtypes)  # type: ignore[arg-type]
+        are_wider = all(metas[register].dtype is not dtype for register in self.parameters[::4])
+        casts = are_wider and call.backend == "triton" and precision is None and not formats
+        return _Settings(products, scales, needs, keeps_input, x.shape, shapes, adapters, inner, formats, dtypes, casts)  # type: ignore[arg-type]
 
     def _cut(self, parameters: Any) -> list[Any]:
         """Views of the packed layer's halves. Both have the whole of the adapter's first matrix."""
@@ -191,10 +195,9 @@ class ProductStep(Step):
         return weights_of(parameters, settings.scales, adapters)
 
     def forward(self, backend: Backend, settings: _Settings, registers: list[Any]) -> tuple[Any, ...]:
-        x, products = registers[self.x], settings.products
+        x, products, (narrow, x8) = registers[self.x], settings.products, registers[self.copies] or (None, None)
         if x.dtype is not products.dtype:
-            registers[self.cast] = x = x.to(products.dtype)
-        x8 = registers[self.x8]
+            registers[self.cast] = x = x.to(products.dtype) if narrow is None else narrow
         operand = Operand(as_rows(x), x8 if x8 is not None and x8.values.dtype is products.recipe.fprop else None)
         parameters = self._parameters_in(registers)
         seeds, *low_ranks = [registers[register] for register in self.carried]
@@ -202,6 +205,8 @@ class ProductStep(Step):
             # Two words each, so that every seed is aligned as the kernels were compiled for.
             registers[self.carried[0]] = seeds = draw_seed(x.device, 2 * len(low_ranks)).view(-1, 2)[:, :1]
         weights = self._weights(settings, parameters, seeds, low_ranks)
+        if settings.casts_weights:
+            weights = cast_together(backend, weights, products.dtype, True)
         # Our GEMM on a GPU adds it at almost no cost.
         residual = registers[self.add[0]] if backend.NAME == "triton" and not settings.formats else None
         targets, more = (self.outputs, ()) if residual is None else (self.add[1:], (as_rows(residual),))
@@ -221,13 +226,13 @@ class ProductStep(Step):
         self, backend: Backend, settings: _Settings, saved: list[Any], grads: list[Any], last_use: bool
     ) -> None:
         products, count = settings.products, len(self.inputs)
-        dys = [in_dtype(grads[register], products.dtype) for register in self.outputs]
+        dys = tuple([grads[register] for register in self.outputs])
         add_gradient(grads, self.x, grads[self.cast])
         if all(dy is None for dy in dys):
             return
         x, *parameters = saved[:count]
         weights = self._weights(settings, parameters, saved.pop())
-        if needs_reference_backward(dys):  # type: ignore[arg-type]
+        if needs_reference_backward(dys):
             refuse_higher_order(products.recipe.name)
             x = parameters[0].new_zeros(settings.input_shape, dtype=products.dtype) if x is None else x
             dx, *found = self.operator.formula_gradients(
@@ -235,16 +240,18 @@ class ProductStep(Step):
                 (x, *[tensor for w in weights for tensor in (w.dense(backend, products.dtype), *w[1:4])]),
                 settings.scales,
                 settings.needs,
-                dys,
+                [in_dtype(dy, products.dtype) for dy in dys],
                 [weight.adapter for weight in weights],
             )
         else:
             del saved[:count]
+            if settings.casts_weights and products.need_input:
+                weights = cast_together(backend, weights, products.dtype, False)
             rows = [dy if dy is None else as_rows(dy) for dy in dys]
             dx, *found = self.operator.bwd(backend, products, x, weights, saved, rows, last_use)
             dx = dx if dx is None else dx.resize_(settings.input_shape)
         # The norm that wrote the input adds a second gradient of it on its way.
-        add_gradient(grads, self.x8 if self.x8 and grads[self.x] is not None else self.x, dx)
+        add_gradient(grads, self.copies if self.copies and grads[self.x] is not None else self.x, dx)
         for register, gradient in zip(self.parameters, self._joined(found) if self.halves else found, strict=True):
             grads[register] = gradient
 

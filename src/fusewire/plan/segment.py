@@ -54,7 +54,7 @@ class Segment:
         # A second derivative passes through what backward reads, so that must be an output of the node too.
         hidden = {register for step in steps for register in step.kept} - {0, *inputs, *results}
         self.outputs = (*results, *sorted(hidden) * differentiates_twice)
-        last_reader = {register: step for step in steps for register in (*step.inputs, getattr(step, "x8", 0))}
+        last_reader = {register: step for step in steps for register in (*step.inputs, getattr(step, "copies", 0))}
         self.spent = [
             [r for r, reader in last_reader.items() if reader is step and r not in self.outputs] for step in steps
         ]

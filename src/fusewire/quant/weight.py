@@ -61,10 +61,12 @@ class Weight(NamedTuple):
     lora_b: Any = None
     scale: float = 1.0
     adapter: Adapter = Adapter()
+    # The matrix in the products' dtype, if it has been cast ahead.
+    cast: Tensor | None = None
 
     def dense(self, backend: Backend, dtype: torch.dtype) -> Tensor:
         """The matrix as a tensor of `dtype`."""
-        matrix = self.matrix
+        matrix = self.matrix if self.cast is None else self.cast
         return backend.expand(matrix, dtype) if type(matrix) is FourBitMatrix else in_dtype(matrix, dtype)
 
     def formula(self, x: Tensor) -> Tensor:
@@ -121,14 +123,16 @@ class Weight(NamedTuple):
         return y if residual is None else y + residual, amax, low_rank
 
     def incoming(
-        self, backend: Backend, recipe: Recipe, dy: Tensor, need_input: bool, needs: Needs
+        self, backend: Backend, recipe: Recipe, dy: Tensor, dtype: torch.dtype, need_input: bool, needs: Needs
     ) -> tuple[Operand, Tensor | None]:
         """The output's gradient in the forms that `dgrad` and `wgrad` read, and the bias's gradient."""
         format = recipe.gradient_format(need_input, needs.matrix)
         if format is None and not needs.bias:
-            return Operand(dy), None
+            return Operand(in_dtype(dy, dtype)), None
         bias = self.bias if needs.bias else None
-        found = backend.activate_backward("identity", dy, None, None, format, wide=True, bias=bias)
+        if dy.dtype is not dtype and backend.NAME == "triton":  # From a float32 residual stream.
+            return backend.cast_gradient(dy, dtype, format, bias)  # type: ignore[attr-defined]
+        found = backend.activate_backward("identity", in_dtype(dy, dtype), None, None, format, wide=True, bias=bias)
         return found.first, found.dbias
 
     def low_rank_gradient(self, dy: Operand, dtype: torch.dtype) -> Tensor | None:
@@ -210,6 +214,16 @@ class Weight(NamedTuple):
         if needs.lora_b:
             dlora_b = wide.outer(in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
         return dmatrix, dlora_a, dlora_b
+
+
+def cast_together(triton: Any, weights: Sequence[Weight], dtype: torch.dtype, for_forward: bool) -> list[Weight]:
+    """With their matrices cast in one launch. Backward takes the dtype of a bias's gradient from the bias itself."""
+    count, biases = len(weights), [weight.bias for weight in weights]
+    found = triton.cast_all([weight.matrix for weight in weights] + biases * for_forward, dtype)
+    return [
+        Weight(weight.matrix, bias, *weight[2:6], cast)  # type: ignore[call-arg]
+        for weight, bias, cast in zip(weights, found[count:] or biases, found, strict=False)
+    ]
 
 
 def quantize_matrix(

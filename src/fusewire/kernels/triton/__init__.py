@@ -4,9 +4,16 @@ from fusewire.kernels.triton.gemm.adapters import dropped_dgrad, dropped_fprop, 
 from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_outer8, grouped_product, grouped_product8
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product
 from fusewire.kernels.triton.multi_tensor.launch import adamw, clip, measure, update_scale, zero_if
+from fusewire.kernels.triton.quantize.casts import cast_all
 from fusewire.kernels.triton.quantize.formats import dequantize, quantize_tensor, scaled
 from fusewire.kernels.triton.quantize.four_bit import expand, requantize
-from fusewire.kernels.triton.rowwise.activations import activate, activate_backward, gate_and_keep, kept_gate_backward
+from fusewire.kernels.triton.rowwise.activations import (
+    activate,
+    activate_backward,
+    cast_gradient,
+    gate_and_keep,
+    kept_gate_backward,
+)
 from fusewire.kernels.triton.rowwise.dropout import dropout_add
 from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd, spread_rows
 from fusewire.kernels.triton.rowwise.gather import gather_rows

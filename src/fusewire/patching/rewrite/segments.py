@@ -42,7 +42,7 @@ class SegmentBuilder:
         )
         self._count = 1
         self._registers: dict[str, int] = {}
-        self._copies8: dict[str, int] = {}
+        self._copies: dict[str, int] = {}
         # The code for each argument: the tensors by their registers.
         self.tensors: dict[int, str] = {}
         self.scalars, self.modules = ["None"], ["None"]
@@ -141,7 +141,7 @@ class SegmentBuilder:
         return ProductStep(
             kind,
             x,
-            x8=self._copies8.get(node.args[0].code, 0),
+            copies=self._copies.get(node.args[0].code, 0),
             cast=self._register(),
             parameters=parameters[: 4 * bool(halves)] + parameters,
             scales=tuple(self._scalar(layer.scale) for layer in layers),
@@ -165,11 +165,12 @@ class SegmentBuilder:
         (x, *rest), (y, *total) = node.args, node.targets
         first = self._input(x)
         module, weight, bias = self._norm_module(node.detail)
-        self._copies8[y] = self._register()
+        self._copies[y] = self._register()
         options: dict[str, Any] = {}
         readers = [other for other in self._nodes if y in other.reads()]
-        if readers and y not in self._results and all(map(self._takes_any_dtype, readers)):
-            options["feeds"] = self._scalar(readers[0].detail[1][0].precision)
+        if products := next((other for other in readers if other.op == "products"), None):
+            options["feeds"] = self._scalar(products.detail[1][0].precision)
+            options["only_feeds"] = y not in self._results and all(map(self._takes_any_dtype, readers))
         if rest:
             options |= {"residual": self._input(rest[0]), "total": self._register(total[0])}
             options["carried"] = (self._register(),)
@@ -183,7 +184,7 @@ class SegmentBuilder:
             options["is_forked"] = not node.detail[1].axis and (
                 is_added or (x.code in self._results and first in self.tensors)
             )
-        return NormStep(node.detail[1], module, first, weight, bias, self._register(y), self._copies8[y], **options)
+        return NormStep(node.detail[1], module, first, weight, bias, self._register(y), self._copies[y], **options)
 
 
 def described(node: Node, segment: int) -> Fused:

@@ -39,6 +39,7 @@ def _results(
     b_ptr,
     b_amax_ptr,
     g_ptr,
+    first_ptr,
     tile,
     column,
     T: tl.constexpr,
@@ -52,6 +53,8 @@ def _results(
     """
     a = _load(a_ptr, a_amax_ptr, tile, column, T, AGAIN)
     if KIND == "identity":
+        if first_ptr is not None:
+            a = _rounded(a, first_ptr)
         return a, a, a
     elif KIND == "dact":
         return _rounded(a * R.load(g_ptr, tile, column, T, AGAIN), a_ptr), a, a
@@ -148,7 +151,9 @@ def row_pass(
         largest = zero, zero, zero
         for chunk in tl.static_range(T.chunks):
             column = R.columns(first_column, chunk, T)
-            found = _results(a_ptr, a_amax_ptr, b_ptr, b_amax_ptr, g_ptr, tile, column, T, KIND, three_results, False)
+            found = _results(
+                a_ptr, a_amax_ptr, b_ptr, b_amax_ptr, g_ptr, first_ptr, tile, column, T, KIND, three_results, False
+            )
             held = held + (found,)
             largest = (
                 tl.maximum(largest[0], magnitude(found[0])),
@@ -178,7 +183,18 @@ def row_pass(
                 column = R.columns(first_column, chunk, T)
                 if T.reload:
                     first, second, activation = _results(
-                        a_ptr, a_amax_ptr, b_ptr, b_amax_ptr, g_ptr, tile, column, T, KIND, three_results, True
+                        a_ptr,
+                        a_amax_ptr,
+                        b_ptr,
+                        b_amax_ptr,
+                        g_ptr,
+                        first_ptr,
+                        tile,
+                        column,
+                        T,
+                        KIND,
+                        three_results,
+                        True,
                     )
                 else:
                     first, second, activation = held[chunk]

@@ -33,7 +33,7 @@ def modulated_norm_fwd(x: Tensor, scale: Tensor, shift: Tensor, center: bool, ep
     if tiling.segments > 1:
         return modulation.forward(norm.norm_fwd, x, scale, shift, center, eps, dtype)
     y = empty_like(x, dtype)
-    tensors = x.contiguous(), None, scale.contiguous(), shift.contiguous(), None, y, *[None] * 6
+    tensors = x.contiguous(), None, scale.contiguous(), shift.contiguous(), None, y, *[None] * 7
     launch(device, samples * -(-rows // tiling.rows), tensors, rows, eps, 0.0, *norm.NO_DROPOUT, samples)
     return y
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fusewire.kernels.operands import Operand
 from fusewire.kernels.outputs import for_norm, for_norm_gradients
 from fusewire.kernels.torch.dropout import threshold_and_scale
 from fusewire.kernels.triton.overlap import overlaps
@@ -17,6 +18,7 @@ from fusewire.runtime import devices
 from fusewire.runtime.tensors import Tensors, dense, zero_all
 
 NO_DROPOUT = threshold_and_scale(0.0)
+_NO_COPIES = Operand(None)
 # Wider rows would not stay in the registers until their amax is known.
 _WIDEST_QUANTIZED = 8192
 
@@ -52,9 +54,9 @@ def norm_fwd(
     bias: Tensor | None,
     seed: Tensor | None,
     *options: Any,
-    quantized: Tensors = (None, None),
+    copies: Operand = _NO_COPIES,
 ) -> Tensors:
-    """`quantized` takes the result's 8-bit rows and their amax."""
+    """`copies` take the result in a narrower dtype, and that in 8 bits."""
     outputs = for_norm(x, residual, weight, bias, seed, *options)
     width, inner, center, eps, weight_offset, dropout_p, _, _ = options
     count = x.numel()
@@ -62,7 +64,8 @@ def norm_fwd(
         channels.forward(x, weight, bias, (outputs[0], *outputs[2:]), width, inner, center, eps, weight_offset)
     elif count:
         launch = _forward_plan(x.get_device(), width, x.element_size(), center)
-        tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs, *quantized)
+        quantized = copies.quantized or (None, None)
+        tensors = (x.contiguous(), dense(residual), dense(weight), dense(bias), seed, *outputs, copies.wide, *quantized)
         dropout = NO_DROPOUT if seed is None else threshold_and_scale(dropout_p)
         launch(tensors, count // width, eps, weight_offset, *dropout, 1)
     else:

@@ -79,6 +79,7 @@ def forward(
     sum_ptr,
     mean_ptr,
     std_ptr,
+    narrow_ptr,
     y8_ptr,
     amax_ptr,
     sums_ptr,
@@ -92,7 +93,7 @@ def forward(
     COLLECT: tl.constexpr,
     CENTER: tl.constexpr,
 ):
-    """`y8` takes `y` quantised by row, for rows of one segment whose width needs no padding."""
+    """`narrow` takes a copy of `y`. `y8` takes that in 8 bits, for rows of one segment that need no padding."""
     index, tiles, first_column = R.place(T)
     if T.by_sample:
         sample, index, tiles = _within_sample(index, tiles, samples)
@@ -148,8 +149,12 @@ def forward(
             if bias_ptr is not None:
                 y += R.parameter(bias_ptr, biases, first_column, chunk, T)
             R.store(y_ptr, y, tile, column, T)
+            y = y.to(y_ptr.dtype.element_ty)
+            if narrow_ptr is not None:
+                y = y.to(tl.float32).to(narrow_ptr.dtype.element_ty)
+                R.store(narrow_ptr, y, tile, column, T)
             if y8_ptr is not None:
-                y = tl.where(R.inside(column, T), y.to(y_ptr.dtype.element_ty).to(tl.float32), 0.0)
+                y = tl.where(R.inside(column, T), y.to(tl.float32), 0.0)
                 results = results + (y,)
                 largest = tl.maximum(largest, magnitude(y))
         if y8_ptr is not None:
