@@ -8,7 +8,7 @@ from tests.support.contract import SPECS, assert_within_tolerance, every_dtype, 
 from tests.support.threads import threads
 
 # Each narrow width, and both sides of one to four vectors of 4, 8 and 16 lanes.
-WIDTHS = [1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 15, 16, 17, 24, 25, 31, 32, 33, 48, 49, 63, 64, 65, 100, 513, 1025, 2100]
+WIDTHS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 24, 25, 31, 32, 33, 48, 49, 63, 64, 65, 100, 513, 1025, 2100]
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "add_rms_norm", "poly_norm.gated"])
@@ -35,7 +35,7 @@ def test_inner_axes(dtype, shape, cpu_backend):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "poly_norm"])
-@pytest.mark.parametrize("width", [3, 10, 20, 45, 100])
+@pytest.mark.parametrize("width", [3, 5, 10, 20, 45, 100])
 def test_a_row_does_not_depend_on_its_neighbours(name, width, cpu_backend):
     spec = SPECS[name]
     inputs = spec.build((600, width), torch.float32, "cpu")

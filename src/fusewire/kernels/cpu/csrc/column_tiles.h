@@ -29,7 +29,7 @@ class ColumnTile : public Tile {
   Index pitch_;
 };
 
-// Rows of up to four elements, transposed.
+// Rows of a few elements, transposed.
 template <int kWidth>
 class NarrowTile : public ColumnTile {
  public:
@@ -94,7 +94,7 @@ class NarrowTile : public ColumnTile {
 
   template <class Visit, class... Values>
   FUSEWIRE_INLINE static void walk(Index row, Visit visit, Values... row_values) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int column = 0; column < kWidth; ++column) visit(AcrossRows{{column * kPitch + row}, column}, row_values...);
   }
 };

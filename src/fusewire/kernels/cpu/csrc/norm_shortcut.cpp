@@ -1,4 +1,4 @@
-// The tensor checks of `cpu_shortcut.py`, which take Python several microseconds.
+// The tensor checks of `ops/norm_shortcut.py`, which take Python several microseconds.
 
 #include "binding.h"
 

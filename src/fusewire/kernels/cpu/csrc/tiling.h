@@ -6,7 +6,8 @@
 
 namespace fusewire {
 
-constexpr int kMostNarrowWidth = 4, kMostShortVectors = 4;
+// Transposing pays while a row would leave most of a vector idle.
+constexpr int kMostNarrowWidth = std::max(4, kLanes / 2 - 1), kMostShortVectors = 4;
 
 template <class Kind, class Body>
 __attribute__((noinline)) void with_tile(RowShape shape, Range range, Body& body) {
