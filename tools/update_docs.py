@@ -29,7 +29,8 @@ fusewire report results/h100.jsonl
 ```
 
 Of the H100's rows, only those for experts were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The other
-steps and products were measured with Triton's, and `rope` and `layer_norm.channels` with other kernels.
+steps and products were measured with Triton's, and `rope` and `layer_norm.channels` with other kernels. So was
+`layer_norm` on the Xeon.
 
 {fine_tuning}## Training steps
 
