@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import json
+import statistics
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from fusewire.bench.models import Recipe
 from tools import study_precision as study
+from tools.update_docs import ROOT
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY = Recipe("tiny", "llama", 2, 16, SIZES | {"vocab_size": 256}, learning_rate=1e-2, steps=3)
@@ -46,3 +48,13 @@ def test_it_resumes_and_pairs_runs_by_their_seed(tmp_path, monkeypatch):
     assert json.loads(path.read_text()) == results
     # For 1%, 2% and 3%, Student's t of 4.303 gives 2% ± 2.48%.
     assert "+2.00% | -0.48% to +4.48%" in study.table(results)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8", "fp8-all"])
+def test_the_manual_gives_the_published_runs(precision):
+    results = json.loads((ROOT / "results" / "precision-study.json").read_text(encoding="utf-8"))
+    cells = []
+    for setting in study.SETTINGS:
+        found = [100 * difference for difference in study.differences(results["runs"], setting, precision)]
+        cells.append("{:+.2f}% ({:+.2f} to {:+.2f})".format(statistics.fmean(found), *study.interval(found)))
+    assert f'| `"{precision}"` | {" | ".join(cells)}' in (ROOT / "docs" / "precision.md").read_text(encoding="utf-8")

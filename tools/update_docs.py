@@ -19,7 +19,7 @@ PAGE = """# Results
 
 This page has whole training steps, a summary of the single operators, and the cases where a peer wins.
 [benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio is from one run. The
-fine-tuning jobs are in [fine-tuning.md](fine-tuning.md#speed).
+fine-tuning jobs on a 16-bit base are in [fine-tuning.md](fine-tuning.md#speed).
 
 All other rows are in `results/`, which has a file for each [machine](#machines): every shape with its error and its
 floor, every peer's time, and each step's time by kind of kernel. To read one:
@@ -28,9 +28,9 @@ floor, every peer's time, and each step's time by kind of kernel. To read one:
 fusewire report results/h100.jsonl
 ```
 
-Of the H100's rows, only those for experts were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The other
-steps and products were measured with Triton's, and `rope` and `layer_norm.channels` with other kernels. So was
-`layer_norm` on the Xeon.
+The H200's rows, and the H100's for experts, were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The H100's
+other steps and products were measured with Triton's, and `layer_norm` on the Xeon with other kernels than today's. The
+two GPUs have the same tensor cores, and the H200's memory is about 1.4 times as fast.
 
 {fine_tuning}## Training steps
 
@@ -39,9 +39,14 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {step_plots}
 
 {steps}
-Where the host is the limit, as for `gpt2` and a batch of 1×512, times differ by a fifth between hosts. The first
-steps were timed with Triton's disk cache partly filled. From an empty cache, the first step of `llama-1b` in
-`"fp8-all"` takes 9.4 s on an H200. In `experts`, `compile` had compiled before its first step.
+Where the host is the limit, as for a batch of 1×512, times differ by a fifth between hosts. `gpt2` is just
+[small enough for graphs](fine-tuning.md#graphs), whose attention and copies cost it 5 ms. Another run on the same machine,
+without graphs, took 35.9 ms beside `compile-padded`'s 35.8. Its kernels took 31 ms of that, so a slower host needs the
+graphs.
+
+First steps were timed with the compilers' disk caches filled, ours and the peers' alike: wholly or nearly so on the H200,
+and partly on the H100. From an empty cache, the first step of `llama-1b` in `"fp8-all"` takes 9.4 s on an H200. In
+`experts`, `compile` had compiled before its first step.
 
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
@@ -61,7 +66,8 @@ smaller differences.
 
 These come from `fusewire bench`, with the name of a suite or an operator. A speed-up is over the fastest peer that runs
 the same passes in the case's own dtype, forward and backward together. The error is relative, against float64. `update`
-is the scaler, clipping and AdamW together, and its error is against torch's fused AdamW.
+is the scaler, clipping and AdamW together, and its error is against torch's fused AdamW. The only peer of
+`gelu_mlp` is eager.
 
 {operators}
 {loss_memory}
@@ -69,7 +75,7 @@ is the scaler, clipping and AdamW together, and its error is against torch's fus
 
 These come from `fusewire bench experts`. The widths are those of Qwen3-30B-A3B, OLMoE and Mixtral, and the floor is
 torch's six grouped products alone. Liger tuned each kernel over 2 to 4 of its configurations, those with large tiles,
-in place of all. At Mixtral's widths Liger broke the tolerance rule, and skewed routing has not been measured.
+in place of all. At Mixtral's widths Liger broke the tolerance rule.
 
 {experts}
 ## Where a peer wins
@@ -90,7 +96,8 @@ FINE_TUNING = """## Fine-tuning jobs
 These come from `fusewire compare` with the [fine-tuning presets](benchmarks.md#fine-tuning-jobs). A case is named by
 its preset and its update, as batches × rows. The steady time is the mean update of a pass in which no shape is new.
 The first pass meets every batch for the first time, and includes all compiling and capturing. "New batches" is that
-pass without its first update. The ratios in brackets are over the steady time.
+pass without its first update. The ratios in brackets are over the steady time. A short run on two layers had filled the
+compilers' disk caches, for fusewire and for its peers.
 
 {plots}
 
@@ -196,7 +203,8 @@ def steps_in_8_bits(machines: Machines) -> str:
         }
         if ours:
             peers = {name: time_and_memory(run) for name, run in peer_runs(row, True).items()}
-            lines.append({"case": row["case"], "machine": machine, **peers, **ours})
+            in_order = {f"{OURS} {precision}": "" for precision in ("int8", "fp8", "fp8-all")}
+            lines.append({"case": row["case"], "machine": machine, **peers, **in_order | ours})
     return markdown("In 8 bits: ms per step / peak GiB (speed over the fastest peer in any precision)", lines)
 
 
