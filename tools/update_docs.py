@@ -28,9 +28,9 @@ floor, every peer's time, and each step's time by kind of kernel. To read one:
 fusewire report results/h100.jsonl
 ```
 
-The H200's rows, and the H100's for experts, were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The H100's
-other steps and products were measured with Triton's, and `layer_norm` on the Xeon with other kernels than today's. The
-two GPUs have the same tensor cores, and the H200's memory is about 1.4 times as fast.
+The H200's rows, and the H100's for experts, were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The
+H100's other steps and products were measured with Triton's, and `layer_norm` on the Xeon with other kernels than
+today's. The two GPUs have the same tensor cores, and the H200's memory is about 1.4 times as fast.
 
 {fine_tuning}## Training steps
 
@@ -39,14 +39,14 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {step_plots}
 
 {steps}
-Where the host is the limit, as for a batch of 1×512, times differ by a fifth between hosts. `gpt2` is just
-[small enough for graphs](fine-tuning.md#graphs), whose attention and copies cost it 5 ms. Another run on the same machine,
-without graphs, took 35.9 ms beside `compile-padded`'s 35.8. Its kernels took 31 ms of that, so a slower host needs the
-graphs.
+Where the host is the limit, as for a batch of 1×512, times differ by a fifth between hosts. `gpt2` is just [small
+enough for graphs](fine-tuning.md#graphs), whose attention and copies cost it about 5 ms on the GPU. Another run on the
+same machine, without graphs, took 35.9 ms beside `compile-padded`'s 35.8. Its kernels took 31 ms of that, so a slower
+host needs the graphs.
 
-First steps were timed with the compilers' disk caches filled, ours and the peers' alike: wholly or nearly so on the H200,
-and partly on the H100. From an empty cache, the first step of `llama-1b` in `"fp8-all"` takes 9.4 s on an H200. In
-`experts`, `compile` had compiled before its first step.
+First steps were timed with the compilers' disk caches filled, ours and the peers' alike: wholly or nearly so on the
+H200, and partly on the H100. From an empty cache, the first step of `llama-1b` in `"fp8-all"` takes 9.4 s on an H200.
+In `experts`, `compile` had compiled before its first step.
 
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
