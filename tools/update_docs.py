@@ -10,6 +10,7 @@ from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.reports import figures, formats, plots
 from fusewire.bench.reports.tables import Table, figure, over_steady
 from fusewire.bench.results import OURS, Row, is_ours
+from fusewire.quant.recipe import RECIPES
 from tools import family_table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -203,7 +204,7 @@ def steps_in_8_bits(machines: Machines) -> str:
         }
         if ours:
             peers = {name: time_and_memory(run) for name, run in peer_runs(row, True).items()}
-            in_order = {f"{OURS} {precision}": "" for precision in ("int8", "fp8", "fp8-all")}
+            in_order = {f"{OURS} {precision}": "" for precision in RECIPES if precision}
             lines.append({"case": row["case"], "machine": machine, **peers, **in_order | ours})
     return markdown("In 8 bits: ms per step / peak GiB (speed over the fastest peer in any precision)", lines)
 

@@ -14,11 +14,11 @@ Run = Callable[[str, Tensor, Tensor | None, Tensor | None, Gradients], None]
 _NOTHING = Operand(None, None)
 
 
-def quantized_like(matrix: Tensor, format: torch.dtype | None) -> QuantizedTensor | None:
+def _quantized_like(matrix: Tensor, format: torch.dtype | None) -> QuantizedTensor | None:
     return None if format is None else QuantizedTensor.empty(matrix, matrix.shape[0], matrix.shape[1], format)
 
 
-def fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None, outputs: Gradients) -> None:
+def _fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None, outputs: Gradients) -> None:
     if a.numel():
         run(kind, a, b, grad, outputs)
     else:
@@ -28,8 +28,8 @@ def fill(run: Run, kind: str, a: Tensor, b: Tensor | None, grad: Tensor | None, 
 def activate(
     run: Run, kind: str, a: Tensor, b: Tensor | None, format: torch.dtype | None, wide: bool = False
 ) -> Operand:
-    result = Operand(empty_like(a) if wide or format is None else None, quantized_like(a, format))
-    fill(run, kind, a.contiguous(), dense(b), None, Gradients(result, _NOTHING, None, None))
+    result = Operand(empty_like(a) if wide or format is None else None, _quantized_like(a, format))
+    _fill(run, kind, a.contiguous(), dense(b), None, Gradients(result, _NOTHING, None, None))
     return result
 
 
@@ -48,10 +48,10 @@ def activate_backward(
     overwrite_inputs: bool = False,
 ) -> Gradients:
     grad, dbias = grad.contiguous(), gradient_for(bias, True)
-    first8 = quantized_like(grad, format)
+    first8 = _quantized_like(grad, format)
     if a is None:
         if format is not None or bias is not None:
-            fill(run, kind, grad, None, None, Gradients(Operand(None, first8), _NOTHING, dbias, None))
+            _fill(run, kind, grad, None, None, Gradients(Operand(None, first8), _NOTHING, dbias, None))
         return Gradients(Operand(grad if wide else None, first8), _NOTHING, dbias, None)
 
     a, b = a.contiguous(), dense(b)
@@ -61,9 +61,18 @@ def activate_backward(
 
     results = Gradients(
         Operand(output(wide, grad, overwrite_grad), first8),
-        _NOTHING if b is None else Operand(output(wide, b, overwrite_inputs), quantized_like(b, format)),
+        _NOTHING if b is None else Operand(output(wide, b, overwrite_inputs), _quantized_like(b, format)),
         dbias,
         output(activation, a, overwrite_inputs),
     )
-    fill(run, kind, a, b, grad, results)
+    _fill(run, kind, a, b, grad, results)
     return results
+
+
+def cast_gradient(
+    run: Run, grad: Tensor, dtype: torch.dtype, format: torch.dtype | None, bias: Tensor | None
+) -> tuple[Operand, Tensor | None]:
+    """The gradient in `dtype` and in any `format`, and that of any `bias`, in one pass."""
+    result, dbias = Operand(empty_like(grad, dtype), _quantized_like(grad, format)), gradient_for(bias, True)
+    _fill(run, "identity", grad.contiguous(), None, None, Gradients(result, _NOTHING, dbias, None))
+    return result, dbias

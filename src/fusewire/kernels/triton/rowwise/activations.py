@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels import activations
-from fusewire.kernels.operands import FP8, Gradients, Operand, QuantizedTensor
+from fusewire.kernels.operands import FP8, Gradients, QuantizedTensor
 from fusewire.kernels.torch import linear as reference
 from fusewire.kernels.triton.rowwise import configs
 from fusewire.kernels.triton.rowwise.activation_kernels import row_pass
 from fusewire.kernels.triton.rowwise.launch import RowLaunch
 from fusewire.kernels.triton.rowwise.tiling import Tiling
 from fusewire.runtime import devices
-from fusewire.runtime.tensors import empty_like, gradient_for
 
 _ABSENT = (None, None)
 
@@ -45,15 +44,7 @@ def _run(kind: str, a: Tensor, b: Tensor | None, g: Tensor | None, outputs: Grad
 
 activate = functools.partial(activations.activate, _run)
 activate_backward = functools.partial(activations.activate_backward, _run)
-
-
-def cast_gradient(
-    grad: Tensor, dtype: torch.dtype, format: torch.dtype | None, bias: Tensor | None
-) -> tuple[Operand, Tensor | None]:
-    """The gradient in `dtype` and in any `format`, and that of any `bias`, in one pass."""
-    result, dbias = Operand(empty_like(grad, dtype), activations.quantized_like(grad, format)), gradient_for(bias, True)
-    activations.fill(_run, "identity", grad.contiguous(), None, None, Gradients(result, Operand(None), dbias, None))
-    return result, dbias
+cast_gradient = functools.partial(activations.cast_gradient, _run)
 
 
 def gate_and_keep(kind: str, a: Tensor, b: Tensor) -> tuple[QuantizedTensor, QuantizedTensor, QuantizedTensor]:
