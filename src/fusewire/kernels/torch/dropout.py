@@ -17,7 +17,7 @@ def draw_seed(device: torch.device, count: int = 1) -> Tensor:
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
     """An element is kept if its 24 random bits reach the threshold, and is then multiplied by the scale."""
-    return round(p * 2**24), 0.0 if p == 1 else 1 / (1 - p)
+    return min(round(p * 2**24), 2**24 - 1), 0.0 if p == 1 else 1 / (1 - p)
 
 
 def drop(value: Tensor, seed: Tensor, width: int, p: float) -> Tensor:

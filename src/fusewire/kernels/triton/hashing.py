@@ -11,12 +11,26 @@ _STEP = tl.constexpr(hashing.STEP)
 
 
 @triton.jit
-def mix(bits):
+def _multiplied(bits):
     bits = (bits ^ (bits >> 16)) * _FIRST
-    bits = (bits ^ (bits >> 13)) * _SECOND
+    return (bits ^ (bits >> 13)) * _SECOND
+
+
+@triton.jit
+def mix(bits):
+    bits = _multiplied(bits)
     return bits ^ (bits >> 16)
 
 
 @triton.jit
 def sequence(key, position):
     return mix(key + position.to(tl.uint32) * _STEP)
+
+
+@triton.jit
+def reaches(key, position, limit):
+    """`sequence(key, position) >= limit`, with one shift less.
+
+    The last shift brings in the word's upper half. That matters only in a tie, where it is the limit's upper half.
+    """
+    return _multiplied(key + position.to(tl.uint32) * _STEP) ^ (limit >> 16) >= limit

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewire.kernels.torch.dropout import threshold_and_scale
-from fusewire.kernels.triton.hashing import mix, sequence
+from fusewire.kernels.triton.hashing import mix, reaches
 from fusewire.kernels.triton.rowwise.flat import flat_launch, places
 from fusewire.runtime.launch import kernel
 from fusewire.runtime.tensors import empty_like
@@ -16,7 +16,7 @@ from fusewire.runtime.tensors import empty_like
 @triton.jit
 def is_kept(seed, row, column, threshold):
     key = mix(mix((row ^ seed).to(tl.uint32)) + (seed >> 32).to(tl.uint32))
-    return (sequence(key, column) >> 8).to(tl.int32) >= threshold
+    return reaches(key, column, tl.cast(threshold, tl.uint32) << 8)
 
 
 @triton.jit
