@@ -13,7 +13,7 @@ _PATTERNS = {
     "optimizer": r"^(measure|total|prepare|update|update_scale|ratios|tensor_sums)$|multi_tensor|lpnorm",
     "loss": r"^softmax$|soft_?max|nll_loss|cross_entropy",
     "norms": r"^(forward|backward|_fold)$|norm",
-    "activations, quantising": r"^(row_pass|recast|largest|\w+_pairs|balanced_tiles|_gate)$|gelu|silu",
+    "activations, quantising": r"^(row_pass|recast|largest|\w+_pairs|_?balanced_\w+|_gate)$|gelu|silu",
     "rope": r"rope",
 }
 KINDS = (*_PATTERNS, "other")

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusewire.kernels.triton.gemm.kernels import Pointers, corner, finish, load, multiply
-from fusewire.kernels.triton.quantize.kernels import balance
+from fusewire.kernels.triton.quantize.balancing import balance, scaled_transpose
 from fusewire.kernels.triton.quantize.rounding import magnitude
 from fusewire.runtime.launch import kernel
 
@@ -111,9 +111,9 @@ def balanced_tiles(
     tile, first_column = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS
     expert, first, end = _locate(ends_ptr, tile, ROWS, GROUPS, BLOCK)
     if first < end:
-        row, column = tl.arange(0, ROWS) + first, (tl.arange(0, COLUMNS) + first_column)[:, None]
+        row, column = tl.arange(0, ROWS) + first, tl.arange(0, COLUMNS) + first_column
         pairs = tl.load(a_amax_ptr + row, row < end, 0.0) * tl.load(b_amax_ptr + row, row < end, 0.0)
-        value = load(source_ptr, None, first, first_column, end, WIDTH, WIDTH, ROWS, COLUMNS).to(tl.float32)
-        value *= balance(tl.div_rn(pairs, tl.load(tops_ptr + expert)), UPPER)[:, None]
-        addresses = out_ptr + (tile.to(tl.int64) * WIDTH + column) * ROWS + tl.arange(0, ROWS)[None, :]
-        tl.store(addresses, tl.trans(value.to(out_ptr.dtype.element_ty)), column < WIDTH)
+        factor = balance(tl.div_rn(pairs, tl.load(tops_ptr + expert)), UPPER)
+        values = scaled_transpose(source_ptr + first.to(tl.int64) * WIDTH, factor, end - first, column, WIDTH)
+        addresses = out_ptr + (tile.to(tl.int64) * WIDTH + column[:, None]) * ROWS + tl.arange(0, ROWS)[None, :]
+        tl.store(addresses, values, (column < WIDTH)[:, None])

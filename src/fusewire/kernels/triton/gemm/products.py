@@ -11,12 +11,8 @@ from fusewire.kernels.operands import FP8, FULL_SCALE, MOST_FAST_FP8_TERMS, MOST
 from fusewire.kernels.torch import linear as reference
 from fusewire.kernels.triton.gemm import configs
 from fusewire.kernels.triton.gemm.launch import Epilogue, float32_precision, run_gemm
-from fusewire.kernels.triton.quantize.formats import (
-    balanced_transpose,
-    pair_amax,
-    stored_layout,
-    transposed,
-)
+from fusewire.kernels.triton.quantize.balancing import balanced_transposes
+from fusewire.kernels.triton.quantize.formats import stored_layout, transposed
 from fusewire.kernels.triton.rowwise.activations import activate, activate_backward
 from fusewire.kernels.triton.rowwise.fold import fold_plan
 from fusewire.runtime import devices
@@ -53,9 +49,7 @@ def product(
 def outer_product(a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     if not a.values.numel() or not b.values.numel():
         return reference.outer_product(a, b, dtype)
-    a_amax, b_amax = (amax if amax.ndim == 1 else amax.amax(0) for amax in (a.amax, b.amax))
-    pairs, top, unit = pair_amax(a_amax, b_amax, FULL_SCALE[FP8] ** -2)
-    left, right = balanced_transpose(a, a_amax, pairs, top, True), balanced_transpose(b, b_amax, pairs, top, False)
+    left, right, top, unit = balanced_transposes(a, b)
     # This sum runs over all rows, so it goes to cuBLAS, which keeps it in float32 at little cost.
     return torch._scaled_mm(left, right.t(), top, unit, out_dtype=dtype, use_fast_accum=False)
 

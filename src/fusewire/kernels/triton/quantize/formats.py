@@ -8,9 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from fusewire.kernels.operands import AMAX_BLOCK, FULL_SCALE, QuantizedTensor
+from fusewire.kernels.operands import FULL_SCALE, QuantizedTensor
 from fusewire.kernels.triton.overlap import follower
-from fusewire.kernels.triton.quantize.kernels import largest, multiply_pairs, recast
+from fusewire.kernels.triton.quantize.kernels import largest, recast
 from fusewire.runtime import devices
 from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
@@ -28,7 +28,7 @@ def _recast_plan(
     device: int, width: int, stride: int, out_width: int, mode: str, detail: float, transpose: bool
 ) -> tuple[Launch, int, int]:
     narrow = min(triton.next_power_of_2(out_width), 256)
-    rows, block = (128, AMAX_BLOCK if mode == "balance" else 64) if transpose else (4096 // narrow, narrow)
+    rows, block = (128, 64) if transpose else (4096 // narrow, narrow)
     launch = _launch(device, recast, 4, width, stride, out_width, mode, detail, transpose, rows, block)
     return launch, rows, -(-out_width // block)
 
@@ -36,11 +36,6 @@ def _recast_plan(
 @functools.cache
 def _largest_plan(device: int, count: int, programs: int) -> Launch:
     return _launch(device, largest, 8, count, programs, _LARGEST_BLOCK)
-
-
-@functools.cache
-def _pairs_plan(device: int) -> Launch:
-    return _launch(device, multiply_pairs, 16, 16384)
 
 
 def _recast(
@@ -52,7 +47,6 @@ def _recast(
     detail: float = 0,
     factor: Tensor | None = None,
     top: Tensor | None = None,
-    amax: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     device, (*stack, rows, stride), (out_rows, out_stride) = source.get_device(), source.shape, out.shape[-2:]
     if out_rows and out_stride:
@@ -61,7 +55,7 @@ def _recast(
         launch(
             device,
             -(-rows // tile_rows) * across * math.prod(stack),
-            (source, factor, top, *amax, out),
+            (source, factor, top, out),
             rows,
             out_stride,
         )
@@ -106,20 +100,3 @@ def dequantize(matrix: QuantizedTensor, width: int, dtype: torch.dtype) -> Tenso
 def scaled(matrix: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous matrix times one factor, in `dtype`."""
     return _recast(matrix, matrix.shape[1], torch.empty_like(matrix, dtype=dtype), False, "scale", 0, factor)
-
-
-def pair_amax(a: Tensor, b: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The products of two rows' amax, the largest of them, and `unit` as a tensor."""
-    pairs, top, constant = torch.empty_like(a), a.new_empty(()), a.new_empty(())
-    device = a.get_device()
-    _pairs_plan(device)(device, 1, (a, b, pairs, top, constant), a.shape[0], unit)
-    return pairs, top, constant
-
-
-def balanced_transpose(matrix: QuantizedTensor, row_amax: Tensor, pairs: Tensor, top: Tensor, upper: bool) -> Tensor:
-    """One operand of `outer_product`."""
-    values, (rows, width) = matrix.values, matrix.values.shape
-    amax = (row_amax, matrix.amax) if matrix.amax.ndim == 2 else (None, None)
-    return _recast(
-        values, width, values.new_empty((width, padded(rows))), True, "balance", int(upper), pairs, top, amax
-    )

@@ -1,6 +1,5 @@
 """Kernels that copy a matrix into another format or layout, and the maximum that scales a whole tensor."""
 
-import triton
 import triton.language as tl
 
 from fusewire.kernels.triton.overlap import follow
@@ -23,44 +22,10 @@ def largest(
 
 
 @kernel
-def multiply_pairs(
-    a_ptr,
-    b_ptr,
-    pairs_ptr,
-    top_ptr,
-    constant_ptr,
-    count: tl.int64,
-    constant: tl.float32,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    """One program: `pairs = a · b` of amax, their maximum or NaN, and a constant that cuBLAS wants on the device."""
-    follow(OVERLAP)
-    found = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, count, BLOCK):
-        index = tl.arange(0, BLOCK) + start
-        pairs = tl.load(a_ptr + index, index < count, other=0.0) * tl.load(b_ptr + index, index < count, other=0.0)
-        tl.store(pairs_ptr + index, pairs, index < count)
-        found = tl.maximum(found, magnitude(pairs))
-    tl.store(top_ptr, tl.max(found).to(tl.float32, bitcast=True))
-    tl.store(constant_ptr, constant)
-
-
-@triton.jit
-def balance(share, UPPER: tl.constexpr):
-    """One of two powers of two, as equal as can be, whose product is the power of two `share`."""
-    exponent = (share.to(tl.int32, bitcast=True) >> 23 & 255) - 127
-    half = (exponent + UPPER) >> 1
-    return tl.where(share > 0, ((half + 127) << 23).to(tl.float32, bitcast=True), 0.0)
-
-
-@kernel
 def recast(
     source_ptr,
     factor_ptr,
     top_ptr,
-    row_amax_ptr,
-    block_amax_ptr,
     out_ptr,
     rows: tl.int64,
     out_stride: tl.int64,
@@ -81,8 +46,6 @@ def recast(
       matrices, each with maxima of its own.
     - "dequantize" multiplies each row by its amax in `factor`, over the full scale `DETAIL`.
     - "scale" multiplies by the one value in `factor`.
-    - "balance" multiplies each row by about the root of `factor / top`, rounded up if `DETAIL`. Values that
-      have an amax for each `BLOCK` of columns are also brought to their row's.
     """
     follow(OVERLAP)
     across: tl.constexpr = (OUT_WIDTH + BLOCK - 1) // BLOCK
@@ -109,13 +72,6 @@ def recast(
         value *= (tl.load(factor_ptr + row, row < rows, other=0.0) * (1.0 / DETAIL))[:, None]
     elif MODE == "scale":
         value *= tl.load(factor_ptr)
-    elif MODE == "balance":
-        share = tl.div_rn(tl.load(factor_ptr + row, row < rows, other=0.0), tl.load(top_ptr))
-        factor = balance(share, DETAIL)
-        if block_amax_ptr is not None:
-            own = tl.load(block_amax_ptr + program % across * rows + row, row < rows, other=0.0)
-            factor *= tl.where(own > 0, tl.div_rn(own, tl.load(row_amax_ptr + row, row < rows, other=1.0)), 0.0)
-        value *= factor[:, None]
 
     if TRANSPOSE:
         mask = (column < OUT_WIDTH)[:, None] & (row < stride)[None, :]
