@@ -92,6 +92,17 @@ def test_any_axis_with_statistics(axis, normalized, layout, backend):
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("width", [32, 96, 200, 512])
+@pytest.mark.parametrize("learns", [("input", "weight", "bias"), ("input",), ("bias",)], ids=" ".join)
+@pytest.mark.slow(when=lambda width: width != 96)
+def test_channels_that_backward_holds_in_registers(width, learns, triton_backend):
+    spec, pixels = SPECS["layer_norm.channels"], 24 if triton_backend.interpreted else 3000
+    inputs = spec.build((25, width, pixels), torch.float16, triton_backend.device)
+    inputs = {name: (tensor.detach() + 3).requires_grad_(name in learns) for name, tensor in inputs.items()}
+    assert_within_tolerance(spec, inputs, triton_backend)
+    assert "held_backward" in [launch.kernel.__name__ for launch in triton_backend.launches]
+
+
 def test_statistics_of_long_half_rows_are_float32(backend):
     x = randn(backend, 3, 40000, dtype=torch.float16)
     _, mean, std = fw.layer_norm(x, 40000, return_stats=True)

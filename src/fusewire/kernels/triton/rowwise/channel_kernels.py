@@ -2,6 +2,7 @@
 
 Neighbouring rows are adjacent in memory, so a program takes many rows and walks along them twice, the second time from
 the cache. Each thread keeps sums of its own on the way, which are added across threads only once for each tile.
+Where a tile fits in the registers, backward holds it there and walks once.
 """
 
 import triton
@@ -157,3 +158,62 @@ def backward(
             if BIAS:
                 _add_partial(partial_ptr + own + WEIGHT * P.width, dy, first, is_later, P)
         tl.debug_barrier()  # Other threads may be the ones to read those partial sums.
+
+
+@triton.jit
+def _within_threads(terms, P: tl.constexpr):
+    return tl.sum(tl.reshape(terms, (P.block, P.rows // P.vector, P.vector)), 2)
+
+
+@kernel
+def held_backward(
+    x_ptr,
+    dy_ptr,
+    weight_ptr,
+    dx_ptr,
+    partial_ptr,
+    rows: tl.int64,
+    inner: tl.int64,
+    eps: tl.float32,
+    offset: tl.float32,
+    P: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    BIAS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """`backward`, with the parameters' gradients in the registers too, until the program's last tile is done."""
+    release(OVERLAP)
+    chunks: tl.constexpr = (P.width + P.block - 1) // P.block
+    totals = ()
+    for _ in tl.static_range(2 * chunks):
+        totals = totals + (tl.zeros((P.block, P.rows // P.vector), tl.float32),)
+    for index in tl.range(
+        tl.program_id(0), tl.cdiv(rows, P.rows).to(tl.int32), tl.num_programs(0), num_stages=P.stages
+    ):
+        tile, zeros = _locate(index, rows, inner, P), tl.zeros((P.block, P.rows), tl.float32)
+        held, sums, grads, squares, products = (), zeros, zeros, zeros, zeros
+        for chunk in tl.static_range(chunks):
+            x, dy = _load(x_ptr, tile, chunk * P.block, P, True), _load(dy_ptr, tile, chunk * P.block, P, True)
+            gain = 1.0 if weight_ptr is None else _parameter(weight_ptr, chunk * P.block, P) + offset
+            held, sums, grads = held + ((x, dy, gain),), sums + x, grads + dy * gain
+        mean = _mean(sums, P) if P.center else 0.0
+        mean_grad = _mean(grads, P) if P.center else 0.0
+        for chunk in tl.static_range(chunks):
+            d = _deviation(held[chunk][0], mean, chunk * P.block, P)
+            squares, products = squares + d * d, products + held[chunk][1] * held[chunk][2] * d
+        rstd = tl.where(tile[2], tl.rsqrt(_mean(squares, P) + eps), 0.0)
+        slope, earlier, totals = _mean(products, P) * rstd * rstd, totals, ()
+        for chunk in tl.static_range(chunks):
+            normalised, dy = _deviation(held[chunk][0], mean, chunk * P.block, P) * rstd, held[chunk][1]
+            if dx_ptr is not None:
+                dx = dy * held[chunk][2] * rstd - (normalised * slope + mean_grad * rstd)
+                _store(dx_ptr, dx, tile, chunk * P.block, P)
+            dweight, dbias = _within_threads(dy * normalised, P), _within_threads(dy, P)
+            totals = totals + (earlier[2 * chunk] + dweight, earlier[2 * chunk + 1] + dbias)
+    own = tl.program_id(0).to(tl.int64) * (WEIGHT + BIAS) * P.width
+    for chunk in tl.static_range(chunks):
+        column, inside = _columns(chunk * P.block, P)
+        if WEIGHT:
+            tl.store(partial_ptr + own + column, tl.sum(totals[2 * chunk], 1)[:, None], inside)
+        if BIAS:
+            tl.store(partial_ptr + own + WEIGHT * P.width + column, tl.sum(totals[2 * chunk + 1], 1)[:, None], inside)

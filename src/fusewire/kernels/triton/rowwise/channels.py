@@ -11,10 +11,12 @@ from fusewire.kernels.triton.overlap import overlaps
 from fusewire.kernels.triton.rowwise import channel_kernels as kernels
 from fusewire.kernels.triton.rowwise.fold import fold_plan
 from fusewire.runtime import devices
+from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 from fusewire.runtime.tensors import Tensors, dense
 
 _VECTOR = 8
+_HELD_WIDTHS = range(32, 1025)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ def _config(width: int, center: bool, vector: int, is_backward: bool) -> Config:
     return Config(width, center, vector, 32, 64, *((1, 4, 2, 4) if is_backward else (4, 8, 2, 1)))
 
 
+def _held_config(width: int, center: bool) -> Config:
+    """A thread holds up to 64 elements of each input, and so 8 warps fill a processor's registers."""
+    rows, warps = 32 if width <= 128 else 16, max(triton.next_power_of_2(width) // 128, 2)
+    block = width if width.bit_count() == 1 else warps * 32 * _VECTOR // rows
+    return Config(width, center, _VECTOR, rows, block, 1, warps, 8 // warps, 3)
+
+
 @functools.cache
 def _forward_plan(width: int, center: bool, vector: int) -> tuple[Launch, Config]:
     config = _config(width, center, vector, False)
@@ -46,10 +55,15 @@ def _forward_plan(width: int, center: bool, vector: int) -> tuple[Launch, Config
 
 
 @functools.cache
-def _backward_plan(device: int, width: int, center: bool, vector: int, *needs: bool) -> tuple[Launch, Config]:
-    config = _config(width, center, vector, True)
-    constants = config, *map(int, needs), overlaps(devices.gpu(device))
-    return Launch(kernels.backward, *constants, num_warps=config.warps), config
+def _backward_plan(
+    device: int, width: int, center: bool, vector: int, item: int, *needs: bool
+) -> tuple[Launch, Config]:
+    gpu = devices.gpu(device)
+    # The next tiles wait in shared memory, and smaller GPUs have too little of it.
+    holds = width in _HELD_WIDTHS and (vector, item) == (_VECTOR, 2) and (INTERPRETING or gpu.shared_memory > 200_000)
+    config = _held_config(width, center) if holds else _config(width, center, vector, True)
+    kernel = kernels.held_backward if holds else kernels.backward
+    return Launch(kernel, config, *map(int, needs), overlaps(gpu), num_warps=config.warps), config
 
 
 def _vector(inner: int) -> int:
@@ -85,7 +99,7 @@ def backward(
     """`gradients` are those of the input, the weight and the bias."""
     device, rows, (dx, dweight, dbias) = x.get_device(), x.numel() // width, gradients
     needs = dweight is not None, dbias is not None
-    launch, config = _backward_plan(device, width, center, _vector(inner), *needs)
+    launch, config = _backward_plan(device, width, center, _vector(inner), max(x.itemsize, dy.itemsize), *needs)
     programs = min(-(-rows // config.rows), devices.gpu(device).processors * config.residents)
     partial = x.new_empty((programs, sum(needs) * width), dtype=torch.float32) if any(needs) else None
     launch(device, programs, (x.contiguous(), dy.contiguous(), dense(weight), dx, partial), rows, inner, *scalars)
