@@ -32,6 +32,10 @@ def test_weights_norms_and_gradients(family, spared, precision, triton_backend, 
         found = backend.activate_backward("identity", grad.to(dtype), None, None, format, wide=True, bias=bias)
         return found.first, found.dbias
 
+    def add(a, b):
+        calls["sum"] += a.dtype is not b.dtype
+        return a + b
+
     def norm(*arguments, norm_fwd=backend.norm_fwd, **options):
         outputs, (narrow, quantized) = norm_fwd(*arguments, **options), options.get("copies", (None, None))
         if narrow is not None:
@@ -42,10 +46,11 @@ def test_weights_norms_and_gradients(family, spared, precision, triton_backend, 
         return outputs
 
     found = gradients()
-    for name, function in {"cast_all": cast_all, "cast_gradient": cast_gradient, "norm_fwd": norm}.items():
+    for name, function in {"cast_all": cast_all, "cast_gradient": cast_gradient, "norm_fwd": norm, "add": add}.items():
         monkeypatch.setattr(backend, name, function)
     torch.testing.assert_close(found, gradients(), rtol=1e-5, atol=1e-7)
     assert calls[spared] == 2
+    assert calls["sum"] == 2 * (family == "gpt2")
     assert bool(calls["weights"]) == (precision is None)
 
 

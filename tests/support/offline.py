@@ -92,6 +92,7 @@ def compile_options():
     triton_backend, wide = kernels.load("triton"), x.detach().float()
     triton_backend.norm_fwd(x, x, None, None, None, *options, copies=Operand(x.half(), copy))
     triton_backend.cast_gradient(wide, x.dtype, torch.int8, wide[0])
+    triton_backend.add(x, wide)
     triton_backend.cast_all([wide, wide.T, None, wide[0, :7]], x.dtype)
     head, options = x.new_zeros(50257, 8, requires_grad=True), {"label_smoothing": 0.1, "softcap": 30.0}
     fw.linear_cross_entropy(x[:, :8], head, x[:, 0].long(), weight=x.new_ones(50257), **options).backward()

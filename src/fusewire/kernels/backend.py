@@ -67,6 +67,9 @@ class Backend(Protocol):
         For the kind "dact", `a` is the activation's derivative itself.
         """
 
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a + b`, of one shape and any two dtypes."""
+
     def dropout_add(self, x: Tensor, seed: Tensor, p: float, addend: Tensor | None = None) -> Tensor:
         """`dropout(x) + addend`, with the mask of the norms' kernels. It may overwrite the addend."""
 

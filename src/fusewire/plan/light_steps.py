@@ -122,9 +122,9 @@ class AddStep(Step):
         metas[self.outputs[0]] = Meta(a.shape, promoted(a.dtype, b.dtype), a.needs_grad or b.needs_grad)
         return needs_grad(metas, self.inputs)
 
-    def forward(self, backend: Any, settings: Any, registers: list[Any]) -> tuple[()]:
+    def forward(self, backend: Backend, settings: Any, registers: list[Any]) -> tuple[()]:
         if registers[self.outputs[0]] is None:  # Or the MLP before it has written the sum.
-            registers[self.outputs[0]] = registers[self.inputs[0]] + registers[self.inputs[1]]
+            registers[self.outputs[0]] = backend.add(registers[self.inputs[0]], registers[self.inputs[1]])
         return ()
 
     def backward(self, backend: Backend, settings: Any, saved: list[Any], grads: list[Any], last_use: bool) -> None:
@@ -132,7 +132,7 @@ class AddStep(Step):
             add_gradient(grads, register, grads[self.outputs[0]] if needed else None)
 
     def compose(self, settings: Any, registers: list[Any]) -> None:
-        self.forward(None, settings, registers)
+        registers[self.outputs[0]] = registers[self.inputs[0]] + registers[self.inputs[1]]
 
 
 @dataclass

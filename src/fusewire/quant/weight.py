@@ -120,7 +120,7 @@ class Weight(NamedTuple):
             y = backend.product(x.quantized, matrix, dtype, bias, addend)
         else:
             y = wide.product(x.wide, matrix, bias, addend)
-        return y if residual is None else y + residual, amax, low_rank
+        return y if residual is None else backend.add(y, residual), amax, low_rank
 
     def incoming(
         self, backend: Backend, recipe: Recipe, dy: Tensor, dtype: torch.dtype, need_input: bool, needs: Needs

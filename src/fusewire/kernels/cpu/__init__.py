@@ -1,5 +1,7 @@
 """The cpu back end: the C++ in `csrc`, around torch's matrix products."""
 
+from torch import add
+
 from fusewire.kernels.cpu.activations import activate, activate_backward
 from fusewire.kernels.cpu.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.cpu.experts import (

@@ -1,5 +1,7 @@
 """The reference back end: the formulas in plain PyTorch, which are the specification and the fallback."""
 
+from torch import add
+
 from fusewire.kernels.four_bit import expand
 from fusewire.kernels.torch.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.torch.experts import (

@@ -14,6 +14,7 @@ from fusewire.kernels.triton.rowwise.activations import (
     gate_and_keep,
     kept_gate_backward,
 )
+from fusewire.kernels.triton.rowwise.add import add
 from fusewire.kernels.triton.rowwise.dropout import dropout_add
 from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd, spread_rows
 from fusewire.kernels.triton.rowwise.gather import gather_rows
