@@ -93,7 +93,9 @@ def test_any_axis_with_statistics(axis, normalized, layout, backend):
 
 
 @pytest.mark.parametrize("width", [32, 96, 200, 512])
-@pytest.mark.parametrize("learns", [("input", "weight", "bias"), ("input",), ("bias",)], ids=" ".join)
+@pytest.mark.parametrize(
+    "learns", [("input", "weight", "bias"), ("input",), ("weight",), ("input", "bias")], ids=" ".join
+)
 @pytest.mark.slow(when=lambda width: width != 96)
 def test_channels_that_backward_holds_in_registers(width, learns, triton_backend):
     spec, pixels = SPECS["layer_norm.channels"], 24 if triton_backend.interpreted else 3000

@@ -5,20 +5,23 @@ import functools
 import triton.language as tl
 from torch import Tensor
 
-from fusewire.kernels.triton.rowwise.flat import flat_launch, places
-from fusewire.runtime.launch import kernel
+from fusewire.runtime.launch import Launch, kernel
 from fusewire.runtime.tensors import empty_like, promoted
+
+_BLOCK = 1024
 
 
 @kernel
-def _add(a_ptr, b_ptr, sum_ptr, rows: tl.int64, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    row, column, inside = places(rows, WIDTH, ROWS, COLUMNS)
-    offsets = row * WIDTH + column
-    a, b = tl.load(a_ptr + offsets, inside), tl.load(b_ptr + offsets, inside)
-    tl.store(sum_ptr + offsets, a.to(tl.float32) + b.to(tl.float32), inside)
+def _add(a_ptr, b_ptr, sum_ptr, rows: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < rows * WIDTH
+    a, b = tl.load(a_ptr + index, inside), tl.load(b_ptr + index, inside)
+    tl.store(sum_ptr + index, a.to(tl.float32) + b.to(tl.float32), inside)
 
 
-_plan = functools.cache(functools.partial(flat_launch, _add))
+@functools.cache
+def _plan(width: int) -> Launch:
+    return Launch(_add, width, _BLOCK, num_warps=8)
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
@@ -26,5 +29,5 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype is b.dtype or not (a.ndim and a.numel() and a.is_contiguous() and b.is_contiguous()):
         return a + b
     total = empty_like(a, promoted(a.dtype, b.dtype))
-    _plan(a.shape[-1])(a.get_device(), a.numel() // a.shape[-1], (a, b, total))
+    _plan(a.shape[-1])(a.get_device(), -(-a.numel() // _BLOCK), (a, b, total), a.numel() // a.shape[-1])
     return total

@@ -16,7 +16,7 @@ from fusewire.runtime.launch import Launch
 from fusewire.runtime.tensors import Tensors, dense
 
 _VECTOR = 8
-_HELD_WIDTHS = range(32, 1025)
+_HELD_WIDTHS = range(32, 513)
 
 
 @dataclass(frozen=True)

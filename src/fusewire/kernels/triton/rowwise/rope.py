@@ -12,10 +12,8 @@ from fusewire.kernels.triton.rowwise import rope_kernels as kernels
 from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 
-_WIDEST_BLOCK = 4096 if INTERPRETING else 64
-# A program's heads and pairs, from a sweep on Hopper. With two heads, a thread rotates the same columns of both and
-# loads their tables once. Tables of another width than the heads would pass through shared memory then.
-_TILES = [(8, 2**15)] * 2 if INTERPRETING else [(2, 2048), (8, 512)]
+# From a sweep on Hopper: in one warp, a thread rotates the same columns of two heads, and loads their tables once.
+_HEADS, _TILE, _WIDEST_BLOCK = (8, 2**15, 4096) if INTERPRETING else (2, 512, 64)
 _VECTOR = 8
 
 
@@ -31,11 +29,10 @@ class _Config:
 
 
 @functools.cache
-def _plan(dim: int, width: int, unit: int, transpose: bool, is_mixed: bool) -> tuple[Launch, int, int]:
+def _plan(dim: int, width: int, unit: int, transpose: bool) -> tuple[Launch, int, int]:
     block = min(triton.next_power_of_2(max(width // 2, 1)), _WIDEST_BLOCK)
-    heads, pairs = _TILES[is_mixed]
-    plan = _Config(dim, width, unit, transpose, min(pairs // (heads * block), 32), heads, block)
-    return Launch(kernels.rope, plan, num_warps=4), plan.positions, heads
+    plan = _Config(dim, width, unit, transpose, min(_TILE // (_HEADS * block), 16), _HEADS, block)
+    return Launch(kernels.rope, plan, num_warps=1), plan.positions, _HEADS
 
 
 def _rotate(
@@ -50,7 +47,7 @@ def _rotate(
     strides = (0, 0, 0, *q.stride())[-4:-1] + (0, 0, 0, *k.stride())[-4:-1]
     unit = 1 if dim % _VECTOR or any(stride % _VECTOR for stride in strides) else _VECTOR
     steps = [stride // unit for stride in strides]
-    launch, span, heads = _plan(dim, width, unit, transpose, cos.itemsize != q.itemsize)
+    launch, span, heads = _plan(dim, width, unit, transpose)
     launch(
         q.get_device(),
         batch * -(-length // span) * (-(-q_heads // heads) + -(-k_heads // heads)),
