@@ -15,11 +15,10 @@ from fusewire.kernels.triton.overlap import follower
 from fusewire.kernels.triton.quantize import four_bit_kernels as kernels
 from fusewire.kernels.triton.quantize.formats import quantize_tensor
 from fusewire.runtime import devices
-from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 
 _NARROW = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-_MAXIMA = 2 if INTERPRETING else 256
+_MAXIMA = kernels.MAXIMA.value
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,9 @@ class Config:
     inputs: int
     block: int
     scale_block: int
-    transposes: bool
-    # A program's tile, and the programs that look for the largest scale.
+    # A program's tile.
     rows: int
     columns: int
-    maxima: int = _MAXIMA
 
 
 @functools.cache
@@ -48,11 +45,16 @@ def _plans(
     device: int, format: Format, outputs: int, dtype: torch.dtype, transposes: bool
 ) -> tuple[Launch, int, Launch]:
     """The launch of `expand` with its programs, and that of `largest_scales`."""
-    gpu, inputs, (rows, columns) = devices.gpu(device), format.shape[1], (128, 64) if transposes else (8, 512)
-    config = Config(outputs, inputs, format.block, format.scale_block, transposes, rows, columns)
+    gpu, inputs, (rows, columns) = (
+        devices.gpu(device),
+        format.shape[1],
+        (128, 64) if transposes else (1, max(8192, format.block)),
+    )
+    config = Config(outputs, inputs, format.block, format.scale_block, rows, columns)
     roundings = tuple(_NARROW[each] for each in dict.fromkeys((format.dtype, dtype)) if each in _NARROW)
-    launch = follower(gpu, kernels.expand, config, roundings, num_warps=4)
-    return launch, -(-outputs // rows) * -(-inputs // columns), follower(gpu, kernels.largest_scales, config)
+    launch = follower(gpu, kernels.expand_transposed if transposes else kernels.expand, config, roundings, num_warps=4)
+    programs = -(-outputs // rows) * -(-inputs // columns) if transposes else -(-outputs * inputs // columns)
+    return launch, programs, follower(gpu, kernels.largest_scales, config)
 
 
 def _has_kernel(matrix: FourBitMatrix) -> bool:
