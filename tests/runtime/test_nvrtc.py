@@ -20,6 +20,7 @@ PROBLEMS = {
     "bare": Problem(F16, F16, b_is_k_major=False),
     "residual": Problem(torch.int8, BF16, bias_item=4, input_items=(4, 0, 0, 0), output_items=(4, 0, 0)),
     "gated": Problem(BF16, BF16, **GATED, output_items=(2, 2, 2)),
+    "gated, with adapters": Problem(BF16, BF16, **GATED, output_items=(0, 0, 2), has_tail=True),
     "gradient in fp8": Problem(
         FP8, BF16, formula="gradient", activation="gelu", input_items=(0, 0, 2, 0), output_items=(1, 0, 0)
     ),

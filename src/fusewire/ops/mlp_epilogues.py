@@ -11,9 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from fusewire.kernels import Backend, cuda
+from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.kernels.operands import FP8, MOST_FAST_FP8_TERMS, Gradients, Operand
 from fusewire.ops.products import Settings, as_operand
 from fusewire.quant.weight import Factor, Weight
+from fusewire.runtime.tensors import in_dtype
+
+_SUMMED_RANKS = range(8, 65, 8)
 
 
 def serve(backend: Backend, rows: Operand, settings: Settings, weights: Sequence[Weight]) -> bool:
@@ -34,12 +38,22 @@ def quantize(settings: Settings, weights: Sequence[Weight]) -> bool:
     return not (len(weights) == 3 or only_last_trains or any(weight.lora_a is not None for weight in weights))
 
 
+def _sums_adapters(x: Operand, firsts: Sequence[Weight]) -> bool:
+    """Whether the adapters' second products join the gate's and the up layer's sums, and so are never written."""
+    if x.quantized is not None or len(firsts) != 2 or any(w.lora_a is None or w.adapter.dtype for w in firsts):
+        return False
+    are_contiguous = all(type(w.matrix) is FourBitMatrix or w.matrix.is_contiguous() for w in firsts)
+    return are_contiguous and all(len(w.lora_a) in _SUMMED_RANKS for w in firsts)
+
+
 def activate(
     backend: Backend, settings: Settings, x: Operand, weights: Sequence[Weight], training: bool
 ) -> tuple[Operand, Operand, Operand, list[Any]]:
     """Gate and up if `training`, any hidden values that are read, and what the first layers' `fprop` would leave."""
     dtype, firsts, features = settings.dtype, weights[:-1], weights[0].matrix.shape[0]
-    matrices, addends, *left = zip(*[weight.for_fprop(backend, x, dtype) for weight in firsts], strict=True)
+    sums = _sums_adapters(x, firsts)
+    matrices, addends, *left = zip(*[w.for_fprop(backend, x, dtype, not sums) for w in firsts], strict=True)
+    low_ranks = [(low, in_dtype(w.lora_b, dtype)) for low, w in zip(left[1], firsts, strict=True) if sums]
     kept: list[Any] = [None, None]
     for half, addend in enumerate(addends if training else ()):
         kept[half] = cuda.result_for(x.narrowest, features, dtype) if addend is None else addend
@@ -48,7 +62,7 @@ def activate(
         spare = None if training else addends[0]
         hidden = cuda.result_for(x.narrowest, features, format) if spare is None else spare
     biases = [weight.bias for weight in firsts]
-    cuda.activation(settings.kind, x.narrowest, matrices, dtype, (*kept, hidden), biases, addends)
+    cuda.activation(settings.kind, x.narrowest, matrices, dtype, (*kept, hidden), biases, addends, low_ranks=low_ranks)
     by_layer = [value for pair in zip(*left, strict=True) for value in pair]
     return Operand(kept[0]), Operand(kept[1]), Operand.of(hidden), [*by_layer, None, None][:4]
 

@@ -94,11 +94,11 @@ class Weight(NamedTuple):
             else self._scaled_product(x, self.lora_a.t())
         )
 
-    def for_fprop(self, backend: Backend, x: Operand, dtype: torch.dtype) -> Factor:
-        matrix, low_rank, addend = self.matrix, None, None
-        if self.lora_a is not None:
+    def for_fprop(self, backend: Backend, x: Operand, dtype: torch.dtype, with_addend: bool = True) -> Factor:
+        matrix, addend = self.matrix, None
+        low_rank = None if self.lora_a is None else self._low_rank(backend, x.wide)
+        if low_rank is not None and with_addend:
             # The large product adds to the adapter's. The other way round, the adapter would also read the output.
-            low_rank = self._low_rank(backend, x.wide)
             addend = in_dtype(F.linear(low_rank, in_dtype(self.lora_b, low_rank.dtype)), dtype)
         if x.quantized is None:
             return Factor(self.dense(backend, dtype), addend, None, low_rank)

@@ -78,3 +78,14 @@ def with_leading(fresh: Tensor, like: Tensor) -> Tensor:
 def padded(size: int) -> int:
     """The width of a row of 8-bit values: tensor cores load 16 bytes at a time."""
     return (size + 15) // 16 * 16
+
+
+def is_aligned(matrix: Tensor) -> bool:
+    """Whether a GPU's copy engine can read its rows."""
+    *strides, step = matrix.stride()
+    item = matrix.element_size()
+    return step == 1 and matrix.data_ptr() % 16 == 0 and all(stride and stride * item % 16 == 0 for stride in strides)
+
+
+def aligned(matrix: Tensor) -> Tensor:
+    return matrix if is_aligned(matrix) else matrix.new_empty(matrix.shape).copy_(matrix)

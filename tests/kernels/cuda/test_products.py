@@ -48,6 +48,20 @@ def test_a_residual_is_added_in_its_own_dtype(format, dtype, hopper):
     assert torch.equal(residual, before)
 
 
+@pytest.mark.parametrize("ranks", [(8, 24), (64, 16)], ids=str)
+@pytest.mark.slow(when=lambda ranks: ranks != (8, 24))
+def test_each_half_of_a_gated_product_adds_its_own_low_rank_terms(ranks, hopper):
+    x, matrices = random(hopper, 270, 72), [random(hopper, 208, 72) / 8 for _ in ranks]
+    low_ranks = [(random(hopper, 270, rank), random(hopper, 208, rank) / 4) for rank in ranks]
+    found = [cuda.result_for(x, 208, x.dtype) for _ in range(3)]
+    cuda.activation("silu", x, matrices, x.dtype, found, low_ranks=low_ranks)
+    gate, up = (
+        x.double() @ matrix.double().T + a.double() @ b.double().T
+        for matrix, (a, b) in zip(matrices, low_ranks, strict=True)
+    )
+    assert max(map(accuracy.relative_error, found, (gate, up, F.silu(gate) * up))) < 6e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("adds", [False, True])
 def test_a_sum_over_rows_in_float32(adds, hopper):
@@ -107,10 +121,10 @@ def test_a_model_whose_every_product_pays(family, hopper, monkeypatch):
     monkeypatch.setattr(availability, "_LEAST_SHARE", 0)
     kinds, run_gemm = set(), products.run_gemm
 
-    def watched(a, halves, dtype, epilogue, ends=None, is_outer=False):
+    def watched(a, halves, dtype, epilogue, ends=None, is_outer=False, tail=None):
         is_residual = epilogue.formula == "plain" and epilogue.addends
         kinds.add("outer" if is_outer else "residual" if is_residual else epilogue.formula)
-        return run_gemm(a, halves, dtype, epilogue, ends, is_outer)
+        return run_gemm(a, halves, dtype, epilogue, ends, is_outer, tail)
 
     def gradients(model):
         return padding.flat(models.loss_and_gradients(model, batch))

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     b_amax_strides: tuple[int, int] = (0, 0)
     has_row_weights: bool = False
     sums_columns: bool = False
+    has_tail: bool = False
 
 
 class Config(NamedTuple):

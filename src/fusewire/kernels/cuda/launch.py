@@ -14,8 +14,15 @@ from fusewire.kernels.operands import FULL_SCALE, Matrix, QuantizedTensor
 from fusewire.runtime import devices, driver, nvrtc, warmup
 
 # What follows the maps in `Arguments`, padded to that struct's alignment.
-_ARGUMENTS = struct.Struct("12P5if8x")
+_ARGUMENTS = struct.Struct("12P7if")
 _NO_MAP = bytes(driver.TENSOR_MAP_BYTES)
+
+
+class Tail(NamedTuple):
+    """More terms for two halves: the first columns of `a` times one matrix, and the rest times the other."""
+
+    a: Tensor
+    halves: Sequence[Tensor]
 
 
 class Epilogue(NamedTuple):
@@ -93,6 +100,7 @@ def run_gemm(
     epilogue: Epilogue,
     ends: Tensor | None = None,
     is_outer: bool = False,
+    tail: Tail | None = None,
 ) -> Tensor | None:
     """`a @ half.T` for one or two halves of the same shape and layout. Returns any partial sums, to add down dim 0.
 
@@ -122,6 +130,7 @@ def run_gemm(
         (0, 0) if b_amax[0] is None else _amax_strides(b_amax[0], ends is not None),
         epilogue.row_weights is not None,
         epilogue.sums_columns,
+        tail is not None,
     )
     kernel, config = _plan(problem, n, 0 if is_outer else k)
     across, row_sums, column_sums = -(-n // (config.n // problem.halves)), None, None
@@ -136,6 +145,8 @@ def run_gemm(
         maps = [
             _rows_map(x, 128, a_height),
             *[(_rows_map(b, 128, b_height) if is_outer else _b_map(b, b_height)) for b in bs],
+            _rows_map(tail and tail.a, 128, a_height),
+            *[_b_map(b, b_height) for b in (tail.halves if tail else (None, None))],
         ]
         maps += [_rows_map(matrix, config.box_width, 64) for matrix in (*inputs, *outputs)]
         vectors = a_amax, *b_amax, *output_amax, *(*biases, None, None)[:2], epilogue.row_weights
@@ -143,9 +154,9 @@ def run_gemm(
         depth, unit = k if is_outer else k * x.element_size(), FULL_SCALE.get(x.dtype, 1.0) ** -2
         most_clusters = ((groups if is_outer else 1) * rows // config.m + groups) * across
         blocks = min(most_clusters, devices.gpu(device).processors // config.cluster) * config.cluster
-        kernel(
-            device, blocks, b"".join((*maps, _ARGUMENTS.pack(*addresses, rows, n, depth, groups, config.band, unit)))
-        )
+        tail_bytes = (2 * tail.a.shape[1], 2 * tail.halves[0].shape[1]) if tail else (0, 0)
+        numbers = _ARGUMENTS.pack(*addresses, rows, n, depth, groups, config.band, *tail_bytes, unit)
+        kernel(device, blocks, b"".join((*maps, numbers)))
     return row_sums if column_sums is None else column_sums
 
 

@@ -6,31 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.kernels.cuda.launch import Epilogue, run_gemm
+from fusewire.kernels.cuda.launch import Epilogue, Tail, run_gemm
 from fusewire.kernels.operands import AMAX_BLOCK, FP8, Matrix, QuantizedTensor
-from fusewire.runtime.tensors import in_dtype
+from fusewire.runtime.tensors import aligned, in_dtype, is_aligned
 
 
 def _values(matrix: Matrix) -> Tensor:
     return matrix.values if isinstance(matrix, QuantizedTensor) else matrix
 
 
-def _is_aligned(matrix: Tensor) -> bool:
-    """Whether the copy engine can read its rows."""
-    *strides, step = matrix.stride()
-    item = matrix.element_size()
-    return step == 1 and matrix.data_ptr() % 16 == 0 and all(stride and stride * item % 16 == 0 for stride in strides)
-
-
 def _aligned(matrix: Any) -> Any:
-    if matrix is None or type(matrix) is QuantizedTensor or _is_aligned(matrix):
-        return matrix
-    return matrix.new_empty(matrix.shape).copy_(matrix)
+    return matrix if matrix is None or type(matrix) is QuantizedTensor else aligned(matrix)
 
 
 def _halves(matrices: Sequence[Any]) -> Sequence[Matrix]:
     """In one layout, which may be the transposed one."""
-    if all(type(matrix) is not QuantizedTensor and _is_aligned(matrix.mT) for matrix in matrices):
+    if all(type(matrix) is not QuantizedTensor and is_aligned(matrix.mT) for matrix in matrices):
         return matrices
     return [_aligned(matrix) for matrix in matrices]
 
@@ -101,13 +92,16 @@ def activation(
     addends: Sequence[Any] = (),
     row_weights: Tensor | None = None,
     ends: Tensor | None = None,
+    low_ranks: Sequence[tuple[Tensor, Tensor]] = (),
 ) -> None:
     """With two matrices, `outputs` take gate, up and `act(gate) · up · row_weights`.
 
-    With one, they take the activation's input, its slope and its value.
+    With one, they take the activation's input, its slope and its value. Two contiguous 16-bit matrices may each have a
+    pair of `low_ranks`, with a rank that 8 divides, whose product `a @ b.T` joins that matrix's own.
     """
     epilogue = Epilogue(outputs, "activation", kind, _biases(biases, dtype), addends, (), row_weights)
-    run_gemm(_aligned(x), _halves(matrices), dtype, epilogue, ends)
+    tail = Tail(torch.cat([a for a, _ in low_ranks], 1), [_aligned(b) for _, b in low_ranks]) if low_ranks else None
+    run_gemm(_aligned(x), _halves(matrices), dtype, epilogue, ends, False, tail)
 
 
 def gradient(

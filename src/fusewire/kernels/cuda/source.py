@@ -61,6 +61,7 @@ def source(problem: Problem, config: Config) -> str:
         "IS_BFLOAT16": problem.dtype is torch.bfloat16,
         "B_IS_K_MAJOR": problem.b_is_k_major,
         "IS_GROUPED": problem.is_grouped,
+        "HAS_TAIL": problem.has_tail,
         "BIAS_ITEM": problem.bias_item,
         "HAS_AMAX_BLOCKS": problem.has_amax_blocks,
         "B_AMAX_GROUP": problem.b_amax_strides[0],

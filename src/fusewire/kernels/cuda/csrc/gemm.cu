@@ -71,6 +71,15 @@ INLINE void fetch_b(const Arguments& given, Tile tile, int step, int part, Stage
   }
 }
 
+// Outside its own stretch, a half reads zeros.
+INLINE void fetch_tail(const Arguments& given, Tile tile, int byte, Stage& stage, Barrier& barrier) {
+  static_assert(!HAS_TAIL || (HALVES == 2 && SHARES_B && B_IS_K_MAJOR && !IS_QUANTIZED));
+  const int half = cluster_rank();
+  fetch(false, stage.a, given.tail_a, in_rows(byte, tile.row, tile.end), barrier);
+  fetch(true, stage.b + half * WIDTH * 128, given.tail_b[half], {byte - half * given.tail_split, tile.column, 0, 0},
+        barrier);
+}
+
 INLINE void produce(const Arguments& given, Shared& shared) {
   Schedule schedule(given);
   Ring ring;
@@ -82,6 +91,10 @@ INLINE void produce(const Arguments& given, Shared& shared) {
       Barrier& filled = shared.filled[ring.stage];
       wait(shared.emptied[ring.stage], ring.parity ^ 1);
       arrive_expecting(filled, sizeof(Stage));
+      if (int past = step - ceil_divide(given.depth, 128); HAS_TAIL && past >= 0) {
+        fetch_tail(given, tile, past * 128, stage, filled);
+        continue;
+      }
       fetch_a(given, tile, step, stage, filled);
       UNROLL
       for (int part = 0; part < B_PARTS / PAIR_M; ++part) {

@@ -4,7 +4,8 @@
 
 // In this order `launch.py` packs them.
 struct Arguments {
-  TensorMap a, b[2], inputs[4], outputs[3];
+  // A tail continues the sum with other operands. Each half of b has its own stretch of the tail of a.
+  TensorMap a, b[2], tail_a, tail_b[2], inputs[4], outputs[3];
   const float *a_amax, *b_amax[2];
   float* output_amax[3];
   const void* bias[2];
@@ -13,6 +14,8 @@ struct Arguments {
   const int* ends;
   // An outer product has `rows` rows for each group. `depth` counts bytes, and in an outer product rows of a and b.
   int rows, n, depth, groups, band;
+  // The bytes in a row of `tail_a`, and where the second half's stretch of it begins.
+  int tail_depth, tail_split;
   float unit;
 };
 
@@ -79,6 +82,7 @@ class Schedule {
     int m = (top + index % height) * PAIR_M + cluster_rank() % PAIR_M;
     int n = index / height * PAIR_N + cluster_rank() % PAIR_N;
     tile = {group, start + m * TILE_M, end, n * WIDTH, ceil_divide(given.depth, 128), 0, 0};
+    if (HAS_TAIL) tile.steps += ceil_divide(given.tail_depth, 128);
     if (IS_OUTER) {
       tile.first_term = IS_GROUPED && group ? given.ends[group - 1] : 0;
       tile.end_of_terms = IS_GROUPED ? given.ends[group] : given.depth;
