@@ -1,4 +1,4 @@
-"""Attention as a step, over a list of tokens. The kernels are torch's."""
+"""Attention as a step, over a list of tokens. The kernels are torch's, but for plain causal attention on Hopper."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewire import kernels
 from fusewire.kernels import Backend
 from fusewire.plan.layout import Layout
 from fusewire.plan.step import Call, Meta, Misfit, Step, add_gradient, needs_grad
@@ -26,6 +27,8 @@ class _Settings(NamedTuple):
     p: float
     scale: float | None
     has_flash: bool
+    # The scale of the Triton kernels, or None if they do not serve.
+    own_scale: float | None
     needs: list[bool]
 
 
@@ -64,15 +67,18 @@ class AttentionStep(Step):
             raise Misfit("its attention's dropout or scale is not a plain number")
         dtype, (_, heads, tokens, width) = call.autocast or q.dtype, q.shape
         metas[self.outputs[0]] = Meta((1, tokens, heads, width), dtype, any(needs))
-        return _Settings(dtype, float(p), scale, has_flash(call.like, dtype, width), needs)
+        triton: Any = call.backend == "triton" and kernels.load("triton")
+        factor = width**-0.5 if scale is None else float(scale)
+        is_served = triton and not p and factor > 0 and triton.has_attention(call.like.get_device(), dtype, width)
+        own_scale = factor if is_served else None
+        return _Settings(dtype, float(p), scale, has_flash(call.like, dtype, width), own_scale, needs)
 
     def forward(self, backend: Backend, settings: _Settings, registers: list[Any]) -> tuple[Any, ...]:
         layout, earlier = registers[self.layout], registers[self.carried[0]]
         inputs = [in_dtype(registers[register], settings.dtype).transpose(1, 2) for register in self.inputs]
-        if settings.has_flash and layout.lengths:
+        if _is_own(layout, settings) or (settings.has_flash and layout.lengths):
             q, k, v = [x[0] for x in inputs]
-            results = earlier or _flash_forward(q, k, v, *_spans(layout, settings), False, **_options(layout, settings))
-            registers[self.carried[0]] = results = tuple(results[:4])
+            registers[self.carried[0]] = results = tuple(earlier or _flat_attention(backend, layout, settings, q, k, v))
             registers[self.outputs[0]] = results[0][None]
             return layout, q, k, v, *results
 
@@ -98,8 +104,7 @@ class AttentionStep(Step):
         if (dy := in_dtype(grads[self.outputs[0]], settings.dtype)) is None or not any(settings.needs):
             return
         if len(results) > 1:
-            arguments = dy[0], *inputs, *results[:2], *_spans(layout, settings), *results[2:]
-            found = [dx[None] for dx in _flash_backward(*arguments, **_options(layout, settings))]
+            found = [dx[None] for dx in _flat_gradients(backend, layout, settings, dy[0], *inputs, *results)]
         else:
             dy = dy if layout is None else layout.unpacked(backend, dy)
             each = iter(torch.autograd.grad(results, [x for x in inputs if x.requires_grad], dy, not last_use))
@@ -107,6 +112,24 @@ class AttentionStep(Step):
             found = [dx if dx is None or layout is None else layout.packed(backend, dx) for dx in found]
         for register, dx, needed in zip(self.inputs, found, settings.needs, strict=True):
             add_gradient(grads, register, dx.transpose(1, 2) if needed else None)
+
+
+def _is_own(layout: Layout, settings: _Settings) -> bool:
+    return settings.own_scale is not None and layout.tiles is not None
+
+
+def _flat_attention(backend: Any, layout: Layout, settings: _Settings, *inputs: Tensor) -> Any:
+    """The result, and then what backward needs."""
+    if _is_own(layout, settings):
+        return backend.attention_fwd(*inputs, layout.tiles, settings.own_scale)
+    return _flash_forward(*inputs, *_spans(layout, settings), False, **_options(layout, settings))[:4]
+
+
+def _flat_gradients(backend: Any, layout: Layout, settings: _Settings, *tensors: Tensor) -> Any:
+    """From the result's gradient, the inputs, and all that `_flat_attention` has returned."""
+    if _is_own(layout, settings):
+        return backend.attention_bwd(*tensors, layout.tiles, settings.own_scale)
+    return _flash_backward(*tensors[:6], *_spans(layout, settings), *tensors[6:], **_options(layout, settings))
 
 
 def _spans(layout: Layout, settings: _Settings) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.kernels import Backend
+from fusewire.kernels.attention import tiles_of
 
 # With few sequences the longest is taken to be this long, so that its true length makes no new graph.
 _FEW_SEQUENCES, _ASSUMED_LONGEST = 15, 2048
@@ -37,6 +38,8 @@ class Layout(NamedTuple):
     bounds: Any = None
     longest: int = 0
     window: tuple[int | None, int | None] = (None, None)
+    # If each token sees all that comes before it there, and no more: the result of `tiles_of`, on the device.
+    tiles: Any = None
 
     def packed(self, backend: Backend, x: Tensor, out: Tensor | None = None) -> Tensor:
         """From [batch, length, ...] to [1, tokens, ...]."""
@@ -48,6 +51,10 @@ class Layout(NamedTuple):
         """The other way, with zeros at the padded positions."""
         shape = self.batch, self.length, *x.shape[2:]
         return x.reshape(shape) if self.rows is None else backend.gather_rows(x, self.places, x.new_empty(shape))
+
+    def without_copies(self) -> "Layout":
+        """For tensors that may share memory with their packed form, which they can if no row moves."""
+        return self._replace(rows=None) if self.real == self.tokens == self.batch * self.length else self
 
 
 def unchanged(batch: int, length: int, mask: Any, causal: bool) -> Layout:
@@ -115,13 +122,21 @@ def _indexed(layout: Layout, places: Tensor, lengths: list[int], device: torch.d
         lengths = lengths + [longest] * (filler // longest) + [filler % longest]
         bounds = [0, *itertools.accumulate(lengths)]
         bounds += [layout.tokens] * (_power_of_two(max(len(bounds), 4)) - len(bounds))
-    parts = [layout.tokens, len(bounds), layout.batch * layout.length]
-    rows, boundaries, inverse = (indices := torch.full((sum(parts),), -1, dtype=torch.int32, device="cpu")).split(parts)
-    rows[: layout.real], boundaries[:] = places, boundaries.new_tensor(bounds)
+    tiles = tiles_of(bounds) if lengths and layout.causal and layout.window == (None, None) else []
+    table = torch.tensor(tiles, dtype=torch.int32, device="cpu")
+    parts = [table.numel(), layout.tokens, len(bounds), layout.batch * layout.length]
+    indices = torch.full((sum(parts),), -1, dtype=torch.int32, device="cpu")
+    flat_table, rows, boundaries, inverse = indices.split(parts)
+    flat_table[:], rows[: layout.real], boundaries[:] = table.flatten(), places, boundaries.new_tensor(bounds)
     inverse[places] = torch.arange(layout.real, dtype=torch.int32, device="cpu")
-    rows, boundaries, inverse = indices.to(device, non_blocking=True).split(parts)
+    flat_table, rows, boundaries, inverse = indices.to(device, non_blocking=True).split(parts)
     return layout._replace(
-        rows=rows, places=inverse, lengths=tuple(filter(None, lengths)), bounds=boundaries, longest=longest
+        rows=rows,
+        places=inverse,
+        lengths=tuple(filter(None, lengths)),
+        bounds=boundaries,
+        longest=longest,
+        tiles=flat_table.view(table.shape) if tiles else None,
     )
 
 

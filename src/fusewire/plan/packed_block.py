@@ -141,11 +141,10 @@ class PackedBlock:
         dy, *heads = grads
         heads = [d if d is None else layout.packed(backend, d.transpose(1, 2)).transpose(1, 2) for d in heads]
         with autocast.disabled(next(grad for grad in grads if grad is not None)):
-            if run.graphs is None:
-                saved, dy = kept[0] if last_use else list(kept[0]), dy if dy is None else layout.packed(backend, dy)
-                dx, *rest = self._backward(backend, run, tensors, layout, saved, kept[1], [dy, *heads], last_use)
-            else:
-                dx, *rest = self._replay_backward(backend, run, tensors, kept, [dy, *heads], last_use)
+            if run.graphs is not None:
+                return self._replay_backward(backend, run, tensors, kept, [dy, *heads], last_use)
+            saved, dy = kept[0] if last_use else list(kept[0]), dy if dy is None else layout.packed(backend, dy)
+            dx, *rest = self._backward(backend, run, tensors, layout, saved, kept[1], [dy, *heads], last_use)
             return dx if dx is None else layout.unpacked(backend, dx), *rest
 
     def _backward(
@@ -163,12 +162,14 @@ class PackedBlock:
         return run.binding, run.level, spans, *map(Tensor.data_ptr, weights), *map(Tensor.stride, weights)
 
     def _shared(self, run: Run, tensors: Sequence[Any]) -> list[Tensor]:
-        return [run.layout.bounds, *[tensors[place] for place in self.tables]]
+        tiles = [] if run.layout.tiles is None else [run.layout.tiles]
+        return [run.layout.bounds, *[tensors[place] for place in self.tables], *tiles]
 
     def _with_tables(self, run: Run, tensors: Sequence[Any], bounds: Tensor, tables: Sequence[Tensor]) -> list[Any]:
         """The tensors and then the layout, with a graph's own copies of what changes from batch to batch."""
-        given = [None, *tensors[1:], run.layout._replace(bounds=bounds)]
-        for place, table in zip(self.tables, tables, strict=True):
+        tiles = None if run.layout.tiles is None else tables[-1]
+        given = [None, *tensors[1:], run.layout._replace(bounds=bounds, tiles=tiles)]
+        for place, table in zip(self.tables, tables, strict=False):
             given[place] = table
         return given
 
@@ -196,16 +197,21 @@ class PackedBlock:
             found = self._backward(backend, run, given[:-1], given[-1], saved, counts, [dy, *dys[1:]], last_use)
             return [grad for grad in found if grad is not None], [grad is not None for grad in found]
 
-        dy, shared = functools.partial(run.layout.packed, backend, dys[0]), self._shared(run, tensors)
+        layout, shared = run.layout, self._shared(run, tensors)
         if activations.nbytes > _MOST_BYTES_REPLAYED or any(head is not None for head in dys[1:]):
-            grads, are_given = backward(dys[0] if dys[0] is None else dy(), activations, *shared)
+            layout = layout.without_copies()
+            grads, are_given = backward(
+                dys[0] if dys[0] is None else layout.packed(backend, dys[0]), activations, *shared
+            )
         else:
+            dy = functools.partial(layout.packed, backend, dys[0])
             found, are_given = run.graphs.run((self._key(run, tensors), last_use), backward, dy, [activations], shared)  # type: ignore[union-attr]
             # Unpacking copies the input's gradient. One launch copies the others.
             grads, weights = list(found[: are_given[0]]), list(found[are_given[0] :])
             grads += torch._foreach_mul(weights, 1) if weights else ()
         each = iter(grads)
-        return [next(each) if is_given else None for is_given in are_given]
+        dx, *rest = [next(each) if is_given else None for is_given in are_given]
+        return dx if dx is None else layout.unpacked(backend, dx), *rest
 
 
 class FusedBlock(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """The Triton back end."""
 
+from fusewire.kernels.triton.attention.launch import attention_bwd, attention_fwd, has_attention
 from fusewire.kernels.triton.gemm.adapters import dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_outer8, grouped_product, grouped_product8
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product

@@ -1,0 +1,1 @@
+"""Causal attention over sequences of different lengths, on Triton."""

@@ -1,0 +1,74 @@
+"""Starting the attention kernels. Queries, keys and values are [tokens, heads, width]."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewire.kernels.attention import TILE
+from fusewire.kernels.triton.attention import kernels
+from fusewire.kernels.triton.overlap import follower
+from fusewire.runtime import devices
+from fusewire.runtime.backends import INTERPRETING
+from fusewire.runtime.launch import Described, Launch
+from fusewire.runtime.tensors import aligned, empty_like
+
+# By a head's width, from a sweep on Hopper: the rows of one step and the pipeline's stages, for each kernel.
+_STEPS = {64: ((64, 3), (32, 3), (64, 3)), 128: ((64, 3), (64, 2), (64, 2))}
+
+
+@dataclass(frozen=True)
+class Config:
+    heads: int
+    # The query heads that share a head of keys.
+    group: int
+    width: int
+    step: int
+    tile: int = TILE
+
+
+def has_attention(device: int, dtype: torch.dtype, width: int) -> bool:
+    return dtype.itemsize == 2 and width in _STEPS and (INTERPRETING or devices.gpu(device).capability == 90)
+
+
+@functools.cache
+def _plans(device: int, heads: int, key_heads: int, width: int, *strides: int) -> list[Launch]:
+    """`strides` are those of the rows of q, k and v, and in backward of the result's gradient."""
+
+    def plan(kernel: Any, step: int, stages: int, heights: list[int], *more: Described) -> Launch:
+        described = [Described(i, stride, [heights[i], width]) for i, stride in enumerate(strides)] + [*more]
+        config = Config(heads, heads // key_heads, width, step)
+        return follower(devices.gpu(device), kernel, config, described=described, num_warps=4, num_stages=stages)
+
+    forward, queries, keys = _STEPS[width]
+    if len(strides) == 3:
+        return [plan(kernels.forward, *forward, [TILE, forward[0], forward[0]])]
+    results, statistics = Described(7, heads * width, [TILE, width]), (Described(i, TILE, [1, TILE]) for i in (5, 6))
+    return [
+        plan(kernels.query_gradient, *queries, [TILE, queries[0], queries[0], TILE], results),
+        plan(kernels.key_gradients, *keys, [TILE] * 4, *statistics),
+    ]
+
+
+def attention_fwd(q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The result, and what backward needs besides. `tiles` are those of `tiles_of`, and `scale` is positive."""
+    device, (_, heads, width), count = q.get_device(), q.shape, tiles.shape[1]
+    inputs = [aligned(x.flatten(1)) for x in (q, k, v)]
+    y, log_sums = empty_like(q), q.new_empty((count * heads, TILE), dtype=torch.float32)
+    (launch,) = _plans(device, heads, k.shape[1], width, *[x.stride(0) for x in inputs])
+    launch(device, count * heads, (*inputs, tiles, y, log_sums), scale)
+    return y, log_sums
+
+
+def attention_bwd(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, tiles: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    device, (_, heads, width), count = q.get_device(), q.shape, tiles.shape[1]
+    inputs = [aligned(x.flatten(1)) for x in (q, k, v, dy)]
+    dq, dk, dv, means = map(empty_like, (q, k, v, log_sums))
+    for_queries, for_keys = _plans(device, heads, k.shape[1], width, *[x.stride(0) for x in inputs])
+    for_queries(device, count * heads, (*inputs, tiles, log_sums, means, y.flatten(1), dq), scale)
+    for_keys(device, count * k.shape[1], (*inputs, tiles[1], log_sums, means, dk, dv), scale)
+    return dq, dk, dv
