@@ -50,6 +50,18 @@ def test_the_products_through_a_dropout_keep_the_tolerance_rule(rows, width, ran
         assert relative_error(ours, exact) <= 2 * relative_error(plain, exact) + torch.finfo(torch.float16).eps
 
 
+@pytest.mark.parametrize(("rows", "width", "rank"), [(1, 3, 1), (300, 600, 16), (2500, 130, 24), (70, 2400, 64)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_one_pass_gives_both_gradients_through_the_second_matrix(rows, width, rank, dtype, triton_backend):
+    dy, low_rank = (torch.randn(rows, size, device=triton_backend.device).half() for size in (width, rank))
+    lora_b = torch.randn(rank, width, device=triton_backend.device).half().to(dtype).T
+    with triton_backend.proves_kernels_ran(3):
+        dlow_rank, dlora_b = back_ends.load("triton").lora_b_backward(dy, low_rank, lora_b, 1.5)
+    assert (dlow_rank.dtype, dlora_b.dtype) == (dy.dtype, dtype)
+    assert relative_error(dlow_rank, 1.5 * dy.double() @ lora_b.double()) < 5e-4
+    assert relative_error(dlora_b, dy.double().T @ low_rank.double()) < (5e-4 if dtype is torch.float16 else 2e-6)
+
+
 class SeededDropout(nn.Module):
     def __init__(self, seed):
         super().__init__()

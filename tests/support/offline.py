@@ -13,6 +13,7 @@ import fusewire as fw
 from fusewire import kernels
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
+from fusewire.kernels.attention import tiles_of
 from fusewire.kernels.experts import Gate
 from fusewire.kernels.four_bit import Format, FourBitMatrix
 from fusewire.kernels.operands import Operand, QuantizedTensor
@@ -107,6 +108,12 @@ def compile_unpadding():
     low_rank = triton_backend.dropped_fprop(x, lora_a := torch.zeros(16, 1000), seed, 0.1, 2.0)
     triton_backend.dropped_dgrad(low_rank, lora_a, seed, 0.1, torch.empty_like(x))
     triton_backend.dropped_wgrad(low_rank, x, seed, 0.1)
+    if triton_backend.serves_adapter(x, 1000, 64):
+        triton_backend.lora_b_backward(x, x[:, :64], torch.zeros(1000, 64), 2.0)
+    if triton_backend.has_attention(0, x.dtype, 128):
+        heads, tiles = x[:, :256].unflatten(1, (2, 128)), torch.tensor(tiles_of([0, 9]), dtype=torch.int32)
+        results = triton_backend.attention_fwd(heads, heads, heads, tiles, 0.1)
+        triton_backend.attention_bwd(heads, heads, heads, heads, *results, tiles, 0.1)
 
 
 def compile_experts():
@@ -165,8 +172,8 @@ def main(name, cases="all"):
         if (has_fp8 or "fp8" not in spec.name) and (gpu.has_fast_dot or "int8" not in spec.name)
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
-    if everything or not place % 2:
-        jobs["unpadding and dropout"] = compile_unpadding
+    if everything or not place % 2 or name == "sm_90":
+        jobs["unpadding, attention and adapters"] = compile_unpadding
     if everything or place % 2:
         jobs["the experts"] = compile_experts
         jobs["the update"] = functools.partial(compile_update, everything)

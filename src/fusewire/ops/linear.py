@@ -133,7 +133,7 @@ def linear_bwd(
         if needs[1]:
             kept = Operand.restored(as_rows(x) if saved.x8 is None else saved.x8, saved.x_amax, recipe.fprop)
             only_matrix = Needs(True, False, False, False)
-            dweight = weight.wgrad(backend, recipe, grad, kept, (None, None), dy.dtype, only_matrix)[0]
+            dweight = weight.wgrad(backend, recipe, grad, kept, None, dy.dtype, only_matrix)[0]
     return dx, dweight, dbias
 
 

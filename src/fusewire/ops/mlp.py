@@ -157,9 +157,9 @@ def mlp_bwd(
         tensors.clear()
 
     dy, dbias_down = w_down.incoming(backend, recipe, grads[0], dtype, need_hidden, down_needs)
-    low_rank = left[5], w_down.low_rank_gradient(dy, dtype)
+    dlow_rank, dlora_b = w_down.through_lora_b(backend, dy, left[5], dtype, need_hidden, down_needs)
     if not recompute:
-        ddown = w_down.wgrad(backend, recipe, dy, hidden, low_rank, dtype, down_needs)
+        ddown = w_down.wgrad(backend, recipe, dy, hidden, dlow_rank, dtype, down_needs)
         del hidden
     # The pass sums an ungated MLP's bias on its way. A gated one's are summed from what it has written.
     is_gated = len(weights) == 3
@@ -173,12 +173,12 @@ def mlp_bwd(
         wide, dbias = backend.dact_product(dy.wide, w_down.dense(backend, dtype), dact, bias, last_use)
         douts: Sequence[Operand] = (Operand(wide),)
     elif gate.quantized is None and epilogues.serve(backend, dy, settings, weights):
-        down, kept = w_down.for_dgrad(backend, dy, low_rank[1], left[4], dtype), (gate.wide, up.wide)[: 1 + is_gated]
+        down, kept = w_down.for_dgrad(backend, dy, dlow_rank, left[4], dtype), (gate.wide, up.wide)[: 1 + is_gated]
         found, hidden = epilogues.differentiate(backend, settings, dy, weights, down, kept, bias, recompute, last_use)
         douts, dbias, dy = found[:2], found.dbias, Operand(dy.wide) if recipe.wgrad is None else dy
         del down, kept, found
     else:
-        dhidden = w_down.dgrad(backend, dy, low_rank[1], left[4], dtype)
+        dhidden = w_down.dgrad(backend, dy, dlow_rank, left[4], dtype)
         dy = Operand(dy.wide) if recipe.wgrad is None else dy
         if gate.quantized is not None:
             found = backend.kept_gate_backward(kind, dhidden, gate.quantized, up.quantized, recompute)
@@ -202,7 +202,7 @@ def mlp_bwd(
         del dhidden, found
     del gate, up, dact
     if recompute:
-        ddown = w_down.wgrad(backend, recipe, dy, hidden, low_rank, dtype, down_needs)
+        ddown = w_down.wgrad(backend, recipe, dy, hidden, dlow_rank, dtype, down_needs)
         del hidden
     del dy
 
@@ -213,7 +213,7 @@ def mlp_bwd(
         if is_gated:
             dbias = douts[index].wide.sum(0, dtype=weight.bias.dtype) if sums_later[index] else None  # type: ignore[union-attr]
         add_gradients(gradients, backend, settings, weight, needs[index], douts[index], dbias, input, amax, values)
-    return [*gradients, ddown[0], dbias_down, *ddown[1:]]
+    return [*gradients, ddown[0], dbias_down, ddown[1], dlora_b]
 
 
 def _activation(backend: Backend, kind: str, gate: Operand, up: Operand, width: int, dy: Tensor) -> Operand:

@@ -90,10 +90,10 @@ def add_gradients(
 ) -> None:
     """Add one weight's share to the input's gradient, which comes first in the list, and append its own four."""
     dtype = settings.dtype
-    dlow_rank = weight.low_rank_gradient(dy, dtype) if settings.need_input or needs.lora_a else None
+    dlow_rank, dlora_b = weight.through_lora_b(backend, dy, low_rank, dtype, settings.need_input, needs)
     if settings.need_input:
         gradients[0] = weight.dgrad(backend, dy, dlow_rank, amax, dtype, gradients[0])
-    dmatrix, dlora_a, dlora_b = weight.wgrad(backend, settings.recipe, dy, x, (low_rank, dlow_rank), dtype, needs)
+    dmatrix, dlora_a = weight.wgrad(backend, settings.recipe, dy, x, dlow_rank, dtype, needs)
     gradients += dmatrix, dbias, dlora_a, dlora_b
 
 

@@ -135,10 +135,18 @@ class Weight(NamedTuple):
         found = backend.activate_backward("identity", in_dtype(dy, dtype), None, None, format, wide=True, bias=bias)
         return found.first, found.dbias
 
-    def low_rank_gradient(self, dy: Operand, dtype: torch.dtype) -> Tensor | None:
+    def through_lora_b(
+        self, backend: Any, dy: Operand, low_rank: Any, dtype: torch.dtype, need_input: bool, needs: Needs
+    ) -> tuple[Any, Any]:
+        """The gradients of the adapter's low-rank values and of its second matrix, where they are needed."""
         if self.lora_a is None:
-            return None
-        return self._scaled_product(in_dtype(dy.wide, self.adapter.dtype or dtype), self.lora_b)
+            return None, None
+        rows, lora_b = in_dtype(dy.wide, self.adapter.dtype or dtype), self.lora_b
+        need_low_rank = need_input or needs.lora_a
+        if need_low_rank and needs.lora_b and backend.NAME == "triton" and backend.serves_adapter(rows, *lora_b.shape):
+            return backend.lora_b_backward(rows, low_rank, lora_b, self.scale)
+        dlow_rank = self._scaled_product(rows, lora_b) if need_low_rank else None
+        return dlow_rank, wide.outer(rows, low_rank, lora_b.dtype) if needs.lora_b else None
 
     def for_dgrad(
         self,
@@ -190,11 +198,11 @@ class Weight(NamedTuple):
         recipe: Recipe,
         dy: Operand,
         x: Operand,
-        low_rank: tuple[Any, Any],
+        dlow_rank: Any,
         dtype: torch.dtype,
         needs: Needs,
     ) -> Tensors:
-        """The gradients of the matrix and of the adapter's two. `low_rank` is those values and their gradient."""
+        """The gradients of the matrix and of the adapter's first one."""
         matrix, dmatrix = self.matrix, None
         if needs.matrix:
             if recipe.wgrad is not None and x.quantized is None:
@@ -203,17 +211,15 @@ class Weight(NamedTuple):
                 dmatrix = _outer(backend, recipe, dy, x, matrix.shape, dtype, matrix.dtype)
             else:  # In the matrix's own layout, or autograd would copy it.
                 dmatrix = _outer(backend, recipe, x, dy, matrix.shape[::-1], dtype, matrix.dtype).t()
-        dlora_a = dlora_b = None
+        dlora_a = None
         if needs.lora_a:
-            (_, p, seed, _), rows, result = self.adapter, in_dtype(x.wide, low_rank[1].dtype), self.lora_a.dtype
+            (_, p, seed, _), rows, result = self.adapter, in_dtype(x.wide, dlow_rank.dtype), self.lora_a.dtype
             dlora_a = (
-                in_dtype(backend.dropped_wgrad(low_rank[1], rows, seed, p), result)
+                in_dtype(backend.dropped_wgrad(dlow_rank, rows, seed, p), result)
                 if p
-                else wide.outer(low_rank[1], rows, result)
+                else wide.outer(dlow_rank, rows, result)
             )
-        if needs.lora_b:
-            dlora_b = wide.outer(in_dtype(dy.wide, low_rank[0].dtype), low_rank[0], self.lora_b.dtype)
-        return dmatrix, dlora_a, dlora_b
+        return dmatrix, dlora_a
 
 
 def cast_together(triton: Any, weights: Sequence[Weight], dtype: torch.dtype, for_forward: bool) -> list[Weight]:

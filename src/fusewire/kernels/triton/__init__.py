@@ -1,7 +1,13 @@
 """The Triton back end."""
 
 from fusewire.kernels.triton.attention.launch import attention_bwd, attention_fwd, has_attention
-from fusewire.kernels.triton.gemm.adapters import dropped_dgrad, dropped_fprop, dropped_wgrad
+from fusewire.kernels.triton.gemm.adapters import (
+    dropped_dgrad,
+    dropped_fprop,
+    dropped_wgrad,
+    lora_b_backward,
+    serves_adapter,
+)
 from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_outer8, grouped_product, grouped_product8
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product
 from fusewire.kernels.triton.multi_tensor.launch import adamw, clip, measure, update_scale, zero_if
