@@ -50,7 +50,7 @@ def test_the_products_through_a_dropout_keep_the_tolerance_rule(rows, width, ran
         assert relative_error(ours, exact) <= 2 * relative_error(plain, exact) + torch.finfo(torch.float16).eps
 
 
-@pytest.mark.parametrize(("rows", "width", "rank"), [(1, 3, 1), (300, 600, 16), (2500, 130, 24), (70, 2400, 64)])
+@pytest.mark.parametrize(("rows", "width", "rank"), [(1, 3, 1), (300, 600, 16), (2500, 130, 12), (70, 4700, 8)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_one_pass_gives_both_gradients_through_the_second_matrix(rows, width, rank, dtype, triton_backend):
     dy, low_rank = (torch.randn(rows, size, device=triton_backend.device).half() for size in (width, rank))

@@ -108,8 +108,8 @@ def compile_unpadding():
     low_rank = triton_backend.dropped_fprop(x, lora_a := torch.zeros(16, 1000), seed, 0.1, 2.0)
     triton_backend.dropped_dgrad(low_rank, lora_a, seed, 0.1, torch.empty_like(x))
     triton_backend.dropped_wgrad(low_rank, x, seed, 0.1)
-    if triton_backend.serves_adapter(x, 1000, 64):
-        triton_backend.lora_b_backward(x, x[:, :64], torch.zeros(1000, 64), 2.0)
+    if triton_backend.serves_lora_b(x, lora_a.T):
+        triton_backend.lora_b_backward(x, low_rank, lora_a.T, 2.0)
     if triton_backend.has_attention(0, x.dtype, 128):
         heads, tiles = x[:, :256].unflatten(1, (2, 128)), torch.tensor(tiles_of([0, 9]), dtype=torch.int32)
         results = triton_backend.attention_fwd(heads, heads, heads, tiles, 0.1)

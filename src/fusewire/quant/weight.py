@@ -143,7 +143,7 @@ class Weight(NamedTuple):
             return None, None
         rows, lora_b = in_dtype(dy.wide, self.adapter.dtype or dtype), self.lora_b
         need_low_rank = need_input or needs.lora_a
-        if need_low_rank and needs.lora_b and backend.NAME == "triton" and backend.serves_adapter(rows, *lora_b.shape):
+        if need_low_rank and needs.lora_b and backend.NAME == "triton" and backend.serves_lora_b(rows, lora_b):
             return backend.lora_b_backward(rows, low_rank, lora_b, self.scale)
         dlow_rank = self._scaled_product(rows, lora_b) if need_low_rank else None
         return dlow_rank, wide.outer(rows, low_rank, lora_b.dtype) if needs.lora_b else None

@@ -6,7 +6,7 @@ from fusewire.kernels.triton.gemm.adapters import (
     dropped_fprop,
     dropped_wgrad,
     lora_b_backward,
-    serves_adapter,
+    serves_lora_b,
 )
 from fusewire.kernels.triton.gemm.grouped import grouped_outer, grouped_outer8, grouped_product, grouped_product8
 from fusewire.kernels.triton.gemm.products import dact_product, linear_activation, outer_product, product

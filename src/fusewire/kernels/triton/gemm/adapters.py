@@ -19,9 +19,10 @@ from fusewire.kernels.triton.rowwise.dropout import dropout_add, is_kept
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch, kernel
 
-_MOST_RANK = 64
+# At higher ranks the library's products gain more than a dropped copy costs, or than a second reading of `dy` does.
+_MOST_RANK, _MOST_SECOND_RANK = 64, 16
 # The rows and columns of a tile, the tiles in one part of a sum, and the warps.
-_TILES = {"fprop": (64, 64, 8, 4), "dgrad": (64, 64, 1, 4), "wgrad": (32, 128, 8, 4), "second": (256, 64, 4, 8)}
+_TILES = {"fprop": (64, 64, 8, 4), "dgrad": (64, 64, 1, 4), "wgrad": (32, 128, 8, 4), "second": (128, 64, 8, 4)}
 _TOTALS = 256
 
 
@@ -149,15 +150,18 @@ def _plan(product: str, width: int, rank: int) -> tuple[Launch, _Config]:
     return Launch(function, config, num_warps=warps), config
 
 
-def serves_adapter(x: Tensor, width: int, rank: int) -> bool:
-    """At higher ranks the library's products gain more than a dropped copy or a second reading costs."""
+def _is_served(x: Tensor, width: int, rank: int) -> bool:
     has_dot = devices.gpu(x.get_device()).has_fast_dot
     return x.itemsize == 2 and 0 < rank <= _MOST_RANK and min(x.shape[0], width) > 0 and has_dot
 
 
+def serves_lora_b(dy: Tensor, lora_b: Tensor) -> bool:
+    return lora_b.shape[1] <= _MOST_SECOND_RANK and _is_served(dy, *lora_b.shape)
+
+
 def dropped_fprop(x: Tensor, lora_a: Tensor, seed: Tensor, p: float, scale: float) -> Tensor:
     rows, (rank, width), (threshold, gain) = x.shape[0], lora_a.shape, threshold_and_scale(p)
-    if not serves_adapter(x, width, rank):
+    if not _is_served(x, width, rank):
         return adapters.dropped_fprop(dropout_add, x, lora_a, seed, p, scale)
     launch, config = _plan("fprop", width, rank)
     parts = x.new_empty((-(-width // (config.columns * config.tiles)), rows, rank), dtype=torch.float32)
@@ -168,7 +172,7 @@ def dropped_fprop(x: Tensor, lora_a: Tensor, seed: Tensor, p: float, scale: floa
 
 def dropped_dgrad(dlow_rank: Tensor, lora_a: Tensor, seed: Tensor, p: float, addend: Any) -> Tensor:
     rows, (rank, width) = dlow_rank.shape[0], lora_a.shape
-    if not serves_adapter(dlow_rank, width, rank):
+    if not _is_served(dlow_rank, width, rank):
         return adapters.dropped_dgrad(dropout_add, dlow_rank, lora_a, seed, p, addend)
     (launch, config), addend = _plan("dgrad", width, rank), addend if addend is None else addend.contiguous()
     dx = dlow_rank.new_empty((rows, width)) if addend is None else addend
@@ -182,7 +186,7 @@ def dropped_dgrad(dlow_rank: Tensor, lora_a: Tensor, seed: Tensor, p: float, add
 
 def dropped_wgrad(dlow_rank: Tensor, x: Tensor, seed: Tensor, p: float) -> Tensor:
     (rows, width), rank = x.shape, dlow_rank.shape[1]
-    if not serves_adapter(x, width, rank):
+    if not _is_served(x, width, rank):
         return adapters.dropped_wgrad(dropout_add, dlow_rank, x, seed, p)
     launch, config = _plan("wgrad", width, rank)
     parts = x.new_empty((-(-rows // (config.rows * config.tiles)), rank, width), dtype=torch.float32)
@@ -192,7 +196,7 @@ def dropped_wgrad(dlow_rank: Tensor, x: Tensor, seed: Tensor, p: float) -> Tenso
 
 
 def lora_b_backward(dy: Tensor, low_rank: Tensor, lora_b: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """`scale · dy @ lora_b`, and `dy.T @ low_rank` in the dtype of `lora_b`, for an adapter that is served."""
+    """`scale · dy @ lora_b`, and `dy.T @ low_rank` in the dtype of `lora_b`, where `serves_lora_b` holds."""
     (rows, width), rank = dy.shape, low_rank.shape[1]
     launch, config = _plan("second", width, rank)
     low_parts = dy.new_empty((-(-width // (config.columns * config.tiles)), rows, rank), dtype=torch.float32)
