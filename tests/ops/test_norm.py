@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewire as fw
 from fusewire.bench import accuracy
-from tests.support.contract import SPECS, assert_within_tolerance, every_dtype, laid_out
+from tests.support.contract import SPECS, assert_within_tolerance, every_dtype, grads_for, laid_out
 
 
 def randn(backend, *shape, dtype=torch.float32):
@@ -93,16 +93,19 @@ def test_any_axis_with_statistics(axis, normalized, layout, backend):
 
 
 @pytest.mark.parametrize("width", [32, 96, 200, 512])
-@pytest.mark.parametrize(
-    "learns", [("input", "weight", "bias"), ("input",), ("weight",), ("input", "bias")], ids=" ".join
-)
 @pytest.mark.slow(when=lambda width: width != 96)
-def test_channels_that_backward_holds_in_registers(width, learns, triton_backend):
+def test_channels_that_backward_holds_in_registers(width, triton_backend):
     spec, pixels = SPECS["layer_norm.channels"], 24 if triton_backend.interpreted else 3000
     inputs = spec.build((25, width, pixels), torch.float16, triton_backend.device)
-    inputs = {name: (tensor.detach() + 3).requires_grad_(name in learns) for name, tensor in inputs.items()}
-    assert_within_tolerance(spec, inputs, triton_backend)
+    inputs["input"].data.add_(3)
+    grads = grads_for(spec, inputs)
+    assert_within_tolerance(spec, inputs, triton_backend, grads)
     assert "held_backward" in [launch.kernel.__name__ for launch in triton_backend.launches]
+    # Each gradient alone is held to all three together, since torch's own GPU kernel fails on a bias alone.
+    together = torch.autograd.grad(spec.fused(**inputs), list(inputs.values()), grads)
+    for learning, expected in zip(inputs, together, strict=True):
+        given = {name: tensor.detach().requires_grad_(name == learning) for name, tensor in inputs.items()}
+        torch.testing.assert_close(torch.autograd.grad(spec.fused(**given), given[learning], grads)[0], expected)
 
 
 def test_statistics_of_long_half_rows_are_float32(backend):

@@ -8,11 +8,11 @@ import torch
 
 # The first match counts. Short whole names are those of fusewire's own kernels.
 _PATTERNS = {
-    "attention": r"flash|fmha|sdpa|attention|cudnn::fusion",
-    "products": r"gemm|nvjet|cutlass|xmma|cublas|gemv",
+    "attention": r"flash|fmha|sdpa|attention|cudnn::fusion|^(query|key)_gradients?$",
+    "products": r"gemm|nvjet|cutlass|xmma|cublas|gemv|^_(fprop|dgrad|wgrad|second|add_parts)$",
     "optimizer": r"^(measure|total|prepare|update|update_scale|ratios|tensor_sums)$|multi_tensor|lpnorm",
     "loss": r"^softmax$|soft_?max|nll_loss|cross_entropy",
-    "norms": r"^(forward|backward|_fold)$|norm",
+    "norms": r"^(forward|(held_)?backward|_fold)$|norm",
     "activations, quantising": r"^(row_pass|recast|largest|\w+_pairs|_?balanced_\w+|_gate)$|gelu|silu",
     "rope": r"rope",
 }

@@ -13,7 +13,7 @@ from fusewire.bench.accuracy import relative_error
 from fusewire.kernels.attention import TILE, tiles_of
 from tests.support import models, padding
 
-KERNELS = {"forward", "query_gradient", "key_gradients"}
+KERNELS = {"attention", "query_gradient", "key_gradients"}
 
 
 @pytest.fixture

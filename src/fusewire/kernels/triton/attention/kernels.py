@@ -53,7 +53,7 @@ def _scores(q, k, ahead, P: tl.constexpr):
 
 
 @kernel
-def forward(
+def attention(
     q_ptr,
     k_ptr,
     v_ptr,

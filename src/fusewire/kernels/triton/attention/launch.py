@@ -44,7 +44,7 @@ def _plans(device: int, heads: int, key_heads: int, width: int, *strides: int) -
 
     forward, queries, keys = _STEPS[width]
     if len(strides) == 3:
-        return [plan(kernels.forward, *forward, [TILE, forward[0], forward[0]])]
+        return [plan(kernels.attention, *forward, [TILE, forward[0], forward[0]])]
     results, statistics = Described(7, heads * width, [TILE, width]), (Described(i, TILE, [1, TILE]) for i in (5, 6))
     return [
         plan(kernels.query_gradient, *queries, [TILE, queries[0], queries[0], TILE], results),
