@@ -11,8 +11,7 @@ import transformers
 import fusewire as fw
 from fusewire import kernels
 from fusewire.bench import accuracy
-from fusewire.kernels.four_bit import FourBitMatrix
-from fusewire.patching.match import four_bit
+from fusewire.patching.match.four_bit import matrix_of
 from fusewire.quant.recipe import RECIPES
 from tests.support import graphs, models, padding
 
@@ -38,11 +37,6 @@ def load(tmp_path):
         return peft.get_peft_model(model, peft.LoraConfig(r=4, **adapters)).train()
 
     return load
-
-
-def matrix_of(layer):
-    scales = [four_bit.scales_of(layer, part) for part in range(4)]
-    return FourBitMatrix(four_bit.format_of(layer), four_bit.values_of(layer), *scales)
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16, torch.float32])
@@ -191,3 +185,17 @@ def test_under_autocast_a_layer_returns_its_inputs_dtype(load):
     assert found.grad_fn.name() == "FusedSegmentBackward"
     assert found.dtype == expected.dtype == torch.float32
     assert accuracy.relative_error(found, expected) < 0.02
+
+
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16], ids=str)
+def test_an_outlying_weight_keeps_its_layers_out_of_int8(storage, load):
+    model = load(quant_storage=storage)
+    layer, weight = (
+        model.get_submodule("base_model.model.model.layers.1.mlp.down_proj.base_layer"),
+        torch.randn(64, 128),
+    )
+    weight[3, 5] = 25
+    layer.weight = bitsandbytes.nn.Params4bit(weight, False, quant_type="nf4", quant_storage=storage, module=layer)
+    report = fw.explain(fw.patch(model.to(DEVICE), precision="int8", quantize_small=True))
+    assert ["int8" in report.fused[f"base_model.model.model.layers.{index}.mlp"] for index in (0, 1)] == [True, False]
+    assert "times the typical size is too large for int8" in str(report)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusewire.kernels.four_bit import expand
+from fusewire.patching.match import four_bit
 from fusewire.patching.match.layers import features_of, precision_of
 from fusewire.patching.match.sharding import shape_of
 from fusewire.patching.state import State, of
@@ -31,13 +33,21 @@ def _crest_factor(weight: Any) -> float:
     return (largest / length).nan_to_num(0.0).max().item() * math.prod(weight.shape[-2:]) ** 0.5
 
 
+def _visible_weights(layer: nn.Module, names: tuple[str, ...]) -> list[Any]:
+    """All of them, or none. One in 4 bits is expanded for this look."""
+    if four_bit.is_one(layer):
+        matrix = four_bit.matrix_of(layer)
+        return [] if matrix is None else [expand(matrix, matrix.format.dtype)]
+    weights: list[Any] = [layer._parameters.get(name) for name in names]
+    return weights * all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() > 0 for w in weights)
+
+
 def _outlier(layer: nn.Module, own: State, *names: str) -> str | None:
     """Why these weights rule out int8, if they do."""
     if own.options.precision != "int8":
         return None
     if own.crest is None:  # A layer is decided alone, and again with the others of its step.
-        weights: list[Any] = [layer._parameters.get(name) for name in names]
-        if all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() for w in weights):
+        if weights := _visible_weights(layer, names):
             _crests[layer] = max(map(_crest_factor, weights))
         own.crest = _crests.get(layer, 0.0)
     if own.crest <= _MOST_INT8_CREST:

@@ -1,11 +1,12 @@
 """bitsandbytes' 4-bit layers: what a step needs of one, read on each call."""
 
+import math
 import sys
 from typing import Any
 
 from torch import Tensor, nn
 
-from fusewire.kernels.four_bit import Format
+from fusewire.kernels.four_bit import Format, FourBitMatrix
 
 
 def is_one(module: nn.Module) -> bool:
@@ -41,3 +42,12 @@ def scales_of(layer: Any, part: int) -> Tensor | None:
     if state is None or (part and not state.nested):
         return None
     return (state.state2.absmax, state.state2.code, state.offset)[part - 1] if part else state.absmax
+
+
+def matrix_of(layer: Any) -> FourBitMatrix | None:
+    """None unless the layer is quantised, and all of it is here."""
+    format, values = format_of(layer), values_of(layer)
+    if isinstance(format, str) or type(values) is not Tensor or values.is_meta:
+        return None
+    scales: Any = [scales_of(layer, part) for part in range(4)]
+    return FourBitMatrix(format, values, *scales) if values.nbytes == (math.prod(format.shape) + 1) // 2 else None
