@@ -1,6 +1,7 @@
 """The sum of a 16-bit tensor and a float32 one, which torch loads element by element."""
 
 import functools
+import math
 
 import triton.language as tl
 from torch import Tensor
@@ -12,16 +13,16 @@ _BLOCK = 1024
 
 
 @kernel
-def _add(a_ptr, b_ptr, sum_ptr, rows: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _add(a_ptr, b_ptr, sum_ptr, units: tl.int64, UNIT: tl.constexpr, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < rows * WIDTH
+    inside = index < units * UNIT
     a, b = tl.load(a_ptr + index, inside), tl.load(b_ptr + index, inside)
     tl.store(sum_ptr + index, a.to(tl.float32) + b.to(tl.float32), inside)
 
 
 @functools.cache
-def _plan(width: int) -> Launch:
-    return Launch(_add, width, _BLOCK, num_warps=8)
+def _plan(unit: int) -> Launch:
+    return Launch(_add, unit, _BLOCK, num_warps=8)
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
@@ -29,5 +30,7 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype is b.dtype or not (a.ndim and a.numel() and a.is_contiguous() and b.is_contiguous()):
         return a + b
     total = empty_like(a, promoted(a.dtype, b.dtype))
-    _plan(a.shape[-1])(a.get_device(), -(-a.numel() // _BLOCK), (a, b, total), a.numel() // a.shape[-1])
+    # Told how far the count divides, the compiler loads whole vectors.
+    unit = math.gcd(a.shape[-1], 16)
+    _plan(unit)(a.get_device(), -(-a.numel() // _BLOCK), (a, b, total), a.numel() // unit)
     return total
