@@ -16,6 +16,7 @@ from fusewire.runtime import devices, driver, nvrtc, warmup
 # What follows the maps in `Arguments`, padded to that struct's alignment.
 _ARGUMENTS = struct.Struct("12P7if")
 _NO_MAP = bytes(driver.TENSOR_MAP_BYTES)
+_NO_TAIL = [_NO_MAP] * 3
 
 
 class Tail(NamedTuple):
@@ -74,19 +75,15 @@ def _split(matrices: Sequence[Matrix | None], count: int) -> tuple[Any, ...]:
     return tuple(zip(*pairs, *[(None, None)] * (count - len(pairs)), strict=True))
 
 
-def _rows_map(matrix: Tensor | None, width: int, height: int) -> bytes:
+def _rows_map(matrix: Tensor, width: int, height: int) -> bytes:
     """`in_rows` in `tiles.cuh` explains it."""
-    if matrix is None:
-        return _NO_MAP
     item = matrix.element_size()
     stride, sizes = matrix.stride(0) * item, (matrix.shape[1] * item, MOST_ROWS, MOST_ROWS + 1, MOST_ROWS + 1)
     # A stride cannot be negative. This one, times `MOST_ROWS`, wraps around to a negative offset.
     return driver.tensor_map(matrix.data_ptr(), sizes, (stride, stride, 2**64 // MOST_ROWS - stride), width, height)
 
 
-def _b_map(b: Tensor | None, height: int) -> bytes:
-    if b is None:
-        return _NO_MAP
+def _b_map(b: Tensor, height: int) -> bytes:
     b = b if b.stride(-1) == 1 else b.mT
     item, (*groups, rows, columns), strides = b.element_size(), b.shape, b.stride()
     sizes = columns * item, rows, groups[0] if groups else 1, 1
@@ -142,13 +139,10 @@ def run_gemm(
     if not warmup.rehearsal.is_on:
         b_height = (config.n if problem.b_is_k_major else 64) // config.b_parts(problem)
         a_height = 64 if is_outer and not b_is_k_major else config.m // (2 if config.shares == "a" else 1)
-        maps = [
-            _rows_map(x, 128, a_height),
-            *[(_rows_map(b, 128, b_height) if is_outer else _b_map(b, b_height)) for b in bs],
-            _rows_map(tail and tail.a, 128, a_height),
-            *[_b_map(b, b_height) for b in (tail.halves if tail else (None, None))],
-        ]
-        maps += [_rows_map(matrix, config.box_width, 64) for matrix in (*inputs, *outputs)]
+        maps = [_rows_map(x, 128, a_height)]
+        maps += [_NO_MAP if b is None else _rows_map(b, 128, b_height) if is_outer else _b_map(b, b_height) for b in bs]
+        maps += [_rows_map(tail.a, 128, a_height), *[_b_map(b, b_height) for b in tail.halves]] if tail else _NO_TAIL
+        maps += [_NO_MAP if m is None else _rows_map(m, config.box_width, 64) for m in (*inputs, *outputs)]
         vectors = a_amax, *b_amax, *output_amax, *(*biases, None, None)[:2], epilogue.row_weights
         addresses = [0 if vector is None else vector.data_ptr() for vector in (*vectors, row_sums, column_sums, ends)]
         depth, unit = k if is_outer else k * x.element_size(), FULL_SCALE.get(x.dtype, 1.0) ** -2
