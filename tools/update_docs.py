@@ -30,8 +30,8 @@ fusewire report results/h100.jsonl
 ```
 
 The H200's rows, and the H100's for experts, were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The
-H100's other steps and products were measured with Triton's, and `layer_norm` on the Xeon with other kernels than
-today's. The two GPUs have the same tensor cores, and the H200's memory is about 1.4 times as fast.
+H100's other steps and products were measured with Triton's. `layer_norm` on the Xeon, and `gelu_mlp` and the experts in
+`"fp8-all"`, were measured with other kernels than today's. The two GPUs have the same tensor cores, and the H200's memory is about 1.4 times as fast.
 
 {fine_tuning}## Training steps
 
@@ -40,10 +40,9 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {step_plots}
 
 {steps}
-Where the host is the limit, as for a batch of 1×512, times differ by a fifth between hosts. `gpt2` is just [small
-enough for graphs](fine-tuning.md#graphs), whose attention and copies cost it about 5 ms on the GPU. Another run on the
-same machine, without graphs, took 35.9 ms beside `compile-padded`'s 35.8. Its kernels took 31 ms of that, so a slower
-host needs the graphs.
+Where the host is the limit, as for a batch of 1×512, times differ by a fifth between hosts. `gpt2` is such a case: its
+forward is [replayed from graphs](fine-tuning.md#graphs), but its backward is launched. On a slower host it took 41.5 ms
+beside `compile-padded`'s 40.3.
 
 First steps were timed with the compilers' disk caches filled, ours and the peers' alike: wholly or nearly so on the
 H200, and partly on the H100. From an empty cache, the first step of `llama-1b` in `"fp8-all"` takes 9.4 s on an H200.
@@ -52,6 +51,9 @@ In `experts`, `compile` had compiled before its first step.
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
 [too small for 8 bits](precision.md#when-8-bits-pay), such as `gpt2`, has no line here.
+
+In 8 bits `vit-h` and `bert-large` waited for the host, and their steps spread by up to 21%. In `"fp8-all"` their kernels
+take 151 and 122 ms, where the compiled peer's take 228 and 165. On a slower host their best ratios were 1.27× and 1.17×.
 
 ## Learning in 8 bits
 
@@ -99,6 +101,9 @@ its preset and its update, as batches × rows. The steady time is the mean updat
 The first pass meets every batch for the first time, and includes all compiling and capturing. "New batches" is that
 pass without its first update. The ratios in brackets are over the steady time. A short run on two layers had filled the
 compilers' disk caches, for fusewire and for its peers.
+
+These jobs ran on a slow host, which raises every time in `notebook`, and Unsloth's in `chat-lora`. On a faster host with
+the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook`.
 
 {plots}
 
