@@ -30,8 +30,9 @@ fusewire report results/h100.jsonl
 ```
 
 The H200's rows, and the H100's for experts, were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The
-H100's other steps and products were measured with Triton's. `layer_norm` on the Xeon, and `gelu_mlp` and the experts in
-`"fp8-all"`, were measured with other kernels than today's. The two GPUs have the same tensor cores, and the H200's memory is about 1.4 times as fast.
+H100's other steps and products were measured with Triton's. `layer_norm` on the Xeon, and `gelu_mlp` and the experts
+in `"fp8-all"`, were measured with other kernels than today's. The two GPUs have the same tensor cores, and the H200's
+memory is about 1.4 times as fast.
 
 {fine_tuning}## Training steps
 
@@ -52,8 +53,9 @@ In `experts`, `compile` had compiled before its first step.
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
 [too small for 8 bits](precision.md#when-8-bits-pay), such as `gpt2`, has no line here.
 
-In 8 bits `vit-h` and `bert-large` waited for the host, and their steps spread by up to 21%. In `"fp8-all"` their kernels
-take 151 and 122 ms, where the compiled peer's take 228 and 165. On a slower host their best ratios were 1.27× and 1.17×.
+In 8 bits `vit-h` and `bert-large` waited for the host, and their steps spread by up to 21%. In `"fp8-all"` their
+kernels take 151 and 122 ms, where the compiled peer's take 228 and 165. On a slower host their best ratios were 1.27×
+and 1.17×.
 
 ## Learning in 8 bits
 
@@ -102,8 +104,8 @@ The first pass meets every batch for the first time, and includes all compiling 
 pass without its first update. The ratios in brackets are over the steady time. A short run on two layers had filled the
 compilers' disk caches, for fusewire and for its peers.
 
-These jobs ran on a slow host, which raises every time in `notebook`, and Unsloth's in `chat-lora`. On a faster host with
-the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook`.
+These jobs ran on a slow host, which raises every time in `notebook`, and Unsloth's in `chat-lora`. On a faster host
+with the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook`.
 
 {plots}
 
