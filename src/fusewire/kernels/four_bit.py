@@ -22,6 +22,11 @@ class Format(NamedTuple):
     dtype: torch.dtype
     compute_dtype: torch.dtype | None
 
+    @property
+    def nbytes(self) -> int:
+        """Those of the whole matrix's packed values."""
+        return (self.shape[0] * self.shape[1] + 1) // 2
+
 
 class FourBitMatrix(NamedTuple):
     """It is expanded for each product and dropped after it, so the allocator reuses one buffer for all the layers."""

@@ -39,7 +39,8 @@ def _visible_weights(layer: nn.Module, names: tuple[str, ...]) -> list[Any]:
         matrix = four_bit.matrix_of(layer)
         return [] if matrix is None else [expand(matrix, matrix.format.dtype)]
     weights: list[Any] = [layer._parameters.get(name) for name in names]
-    return weights * all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() > 0 for w in weights)
+    are_whole = all(type(w) is nn.Parameter and not w.is_meta and w.ndim > 1 and w.numel() for w in weights)
+    return weights if are_whole else []
 
 
 def _outlier(layer: nn.Module, own: State, *names: str) -> str | None:

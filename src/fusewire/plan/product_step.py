@@ -62,7 +62,7 @@ def _expanded(values: Meta, format: Format | str, x: Meta, dtype: torch.dtype, c
         raise Misfit(format)
     if (computed := format.compute_dtype or x.dtype) is not dtype:
         raise Misfit(f"its input is {dtype}, and its 4-bit layers compute in {computed}")
-    if values.needs_grad or math.prod(values.shape) * values.dtype.itemsize != (math.prod(format.shape) + 1) // 2:
+    if values.needs_grad or math.prod(values.shape) * values.dtype.itemsize != format.nbytes:
         raise Misfit("its 4-bit weight is not whole and frozen")
     if call.is_composed:
         raise Misfit("4-bit layers run bitsandbytes' code while they are compiled or traced")

@@ -1,6 +1,5 @@
 """bitsandbytes' 4-bit layers: what a step needs of one, read on each call."""
 
-import math
 import sys
 from typing import Any
 
@@ -50,4 +49,4 @@ def matrix_of(layer: Any) -> FourBitMatrix | None:
     if isinstance(format, str) or type(values) is not Tensor or values.is_meta:
         return None
     scales: Any = [scales_of(layer, part) for part in range(4)]
-    return FourBitMatrix(format, values, *scales) if values.nbytes == (math.prod(format.shape) + 1) // 2 else None
+    return FourBitMatrix(format, values, *scales) if values.nbytes == format.nbytes else None

@@ -44,16 +44,17 @@ def _table(kind: str, device: torch.device) -> Tensor:
 def _plans(
     device: int, format: Format, outputs: int, dtype: torch.dtype, transposes: bool
 ) -> tuple[Launch, int, Launch]:
-    """The launch of `expand` with its programs, and that of `largest_scales`."""
-    gpu, inputs, (rows, columns) = (
-        devices.gpu(device),
-        format.shape[1],
-        (128, 64) if transposes else (1, max(8192, format.block)),
-    )
+    """The launch that expands, with its programs, and that of `largest_scales`."""
+    gpu, inputs = devices.gpu(device), format.shape[1]
+    if transposes:
+        kernel, rows, columns = kernels.expand_transposed, 128, 64
+        programs = -(-outputs // rows) * -(-inputs // columns)
+    else:
+        kernel, rows, columns = kernels.expand, 1, max(8192, format.block)
+        programs = -(-outputs * inputs // columns)
     config = Config(outputs, inputs, format.block, format.scale_block, rows, columns)
     roundings = tuple(_NARROW[each] for each in dict.fromkeys((format.dtype, dtype)) if each in _NARROW)
-    launch = follower(gpu, kernels.expand_transposed if transposes else kernels.expand, config, roundings, num_warps=4)
-    programs = -(-outputs // rows) * -(-inputs // columns) if transposes else -(-outputs * inputs // columns)
+    launch = follower(gpu, kernel, config, roundings, num_warps=4)
     return launch, programs, follower(gpu, kernels.largest_scales, config)
 
 
