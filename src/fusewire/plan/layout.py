@@ -52,6 +52,11 @@ class Layout(NamedTuple):
         shape = self.batch, self.length, *x.shape[2:]
         return x.reshape(shape) if self.rows is None else backend.gather_rows(x, self.places, x.new_empty(shape))
 
+    @property
+    def for_attention(self) -> dict[str, Tensor]:
+        """The fields that attention's kernels read on the device."""
+        return {"bounds": self.bounds} if self.tiles is None else {"bounds": self.bounds, "tiles": self.tiles}
+
     def without_copies(self) -> "Layout":
         """For tensors that may share memory with their packed form, which they can if no row moves."""
         return self._replace(rows=None) if self.real == self.tokens == self.batch * self.length else self

@@ -162,20 +162,19 @@ class PackedBlock:
         return run.binding, run.level, spans, *map(Tensor.data_ptr, weights), *map(Tensor.stride, weights)
 
     def _shared(self, run: Run, tensors: Sequence[Any]) -> list[Tensor]:
-        tiles = [] if run.layout.tiles is None else [run.layout.tiles]
-        return [run.layout.bounds, *[tensors[place] for place in self.tables], *tiles]
+        return [*run.layout.for_attention.values(), *[tensors[place] for place in self.tables]]
 
-    def _with_tables(self, run: Run, tensors: Sequence[Any], bounds: Tensor, tables: Sequence[Tensor]) -> list[Any]:
-        """The tensors and then the layout, with a graph's own copies of what changes from batch to batch."""
-        tiles = None if run.layout.tiles is None else tables[-1]
-        given = [None, *tensors[1:], run.layout._replace(bounds=bounds, tiles=tiles)]
-        for place, table in zip(self.tables, tables, strict=False):
+    def _with_shared(self, run: Run, tensors: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
+        """The tensors and then the layout, with a graph's own copies of what `_shared` lists."""
+        each = iter(shared)
+        given = [None, *tensors[1:], run.layout._replace(**{field: next(each) for field in run.layout.for_attention})]
+        for place, table in zip(self.tables, each, strict=True):
             given[place] = table
         return given
 
     def _replay_forward(self, backend: Backend, run: Run, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
-        def forward(x: Tensor, bounds: Tensor, *tables: Tensor) -> tuple[list[Tensor], Any]:
-            given = self._with_tables(run, tensors, bounds, tables)
+        def forward(x: Tensor, *shared: Tensor) -> tuple[list[Tensor], Any]:
+            given = self._with_shared(run, tensors, shared)
             outputs, kept, counts = self.passes.forward(
                 backend, run.binding.bound, (x, *given[1:-1]), given[-1], run.level
             )
@@ -191,8 +190,8 @@ class PackedBlock:
     ) -> Any:
         activations, contents, counts = kept
 
-        def backward(dy: Any, activations: Tensor, bounds: Tensor, *tables: Tensor) -> tuple[list[Tensor], Any]:
-            given = self._with_tables(run, tensors, bounds, tables)
+        def backward(dy: Any, activations: Tensor, *shared: Tensor) -> tuple[list[Tensor], Any]:
+            given = self._with_shared(run, tensors, shared)
             saved = bundle.values_in(activations, contents, given)
             found = self._backward(backend, run, given[:-1], given[-1], saved, counts, [dy, *dys[1:]], last_use)
             return [grad for grad in found if grad is not None], [grad is not None for grad in found]
