@@ -33,23 +33,35 @@ def has_attention(device: int, dtype: torch.dtype, width: int) -> bool:
     return dtype.itemsize == 2 and width in _STEPS and (INTERPRETING or devices.gpu(device).capability == 90)
 
 
+def _launch(device: int, kernel: Any, config: Config, stages: int, described: list[Described]) -> Launch:
+    return follower(devices.gpu(device), kernel, config, described=described, num_warps=4, num_stages=stages)
+
+
+def _inputs(strides: tuple[int, ...], heights: list[int], width: int) -> list[Described]:
+    """A kernel's first tensors, which it loads this many rows of one head at a time."""
+    pairs = enumerate(zip(strides, heights, strict=True))
+    return [Described(place, stride, [height, width]) for place, (stride, height) in pairs]
+
+
 @functools.cache
-def _plans(device: int, heads: int, key_heads: int, width: int, *strides: int) -> list[Launch]:
-    """`strides` are those of the rows of q, k and v, and in backward of the result's gradient."""
+def _forward_plan(device: int, heads: int, key_heads: int, width: int, *strides: int) -> Launch:
+    """`strides` are those of the rows of q, k and v."""
+    step, stages = _STEPS[width][0]
+    config = Config(heads, heads // key_heads, width, step)
+    return _launch(device, kernels.attention, config, stages, _inputs(strides, [TILE, step, step], width))
 
-    def plan(kernel: Any, step: int, stages: int, heights: list[int], *more: Described) -> Launch:
-        described = [Described(i, stride, [heights[i], width]) for i, stride in enumerate(strides)] + [*more]
-        config = Config(heads, heads // key_heads, width, step)
-        return follower(devices.gpu(device), kernel, config, described=described, num_warps=4, num_stages=stages)
 
-    forward, queries, keys = _STEPS[width]
-    if len(strides) == 3:
-        return [plan(kernels.attention, *forward, [TILE, forward[0], forward[0]])]
-    results, statistics = Described(7, heads * width, [TILE, width]), (Described(i, TILE, [1, TILE]) for i in (5, 6))
-    return [
-        plan(kernels.query_gradient, *queries, [TILE, queries[0], queries[0], TILE], results),
-        plan(kernels.key_gradients, *keys, [TILE] * 4, *statistics),
-    ]
+@functools.cache
+def _backward_plans(device: int, heads: int, key_heads: int, width: int, *strides: int) -> tuple[Launch, Launch]:
+    """For the queries, and for the keys and values. `strides` end with that of the result's gradient."""
+    (step, stages), (key_step, key_stages) = _STEPS[width][1:]
+    config = functools.partial(Config, heads, heads // key_heads, width)
+    for_queries = [*_inputs(strides, [TILE, step, step, TILE], width), Described(7, heads * width, [TILE, width])]
+    for_keys = [*_inputs(strides, [TILE] * 4, width), Described(5, TILE, [1, TILE]), Described(6, TILE, [1, TILE])]
+    return (
+        _launch(device, kernels.query_gradient, config(step), stages, for_queries),
+        _launch(device, kernels.key_gradients, config(key_step), key_stages, for_keys),
+    )
 
 
 def attention_fwd(q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -57,7 +69,7 @@ def attention_fwd(q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, scale: float) 
     device, (_, heads, width), count = q.get_device(), q.shape, tiles.shape[1]
     inputs = [aligned(x.flatten(1)) for x in (q, k, v)]
     y, log_sums = empty_like(q), q.new_empty((count * heads, TILE), dtype=torch.float32)
-    (launch,) = _plans(device, heads, k.shape[1], width, *[x.stride(0) for x in inputs])
+    launch = _forward_plan(device, heads, k.shape[1], width, *[x.stride(0) for x in inputs])
     launch(device, count * heads, (*inputs, tiles, y, log_sums), scale)
     return y, log_sums
 
@@ -68,7 +80,7 @@ def attention_bwd(
     device, (_, heads, width), count = q.get_device(), q.shape, tiles.shape[1]
     inputs = [aligned(x.flatten(1)) for x in (q, k, v, dy)]
     dq, dk, dv, means = map(empty_like, (q, k, v, log_sums))
-    for_queries, for_keys = _plans(device, heads, k.shape[1], width, *[x.stride(0) for x in inputs])
+    for_queries, for_keys = _backward_plans(device, heads, k.shape[1], width, *[x.stride(0) for x in inputs])
     for_queries(device, count * heads, (*inputs, tiles, log_sums, means, y.flatten(1), dq), scale)
     for_keys(device, count * k.shape[1], (*inputs, tiles[1], log_sums, means, dk, dv), scale)
     return dq, dk, dv
