@@ -108,9 +108,7 @@ def test_frozen_parameters_cost_no_launch_and_no_product(spec, triton_backend):
             torch.autograd.backward(spec.fused(**inputs), grads)
         products = sum(event.name[6:] in ("mm", "addmm", "addmm_", "_scaled_mm") for event in profile.function_events)
         # This kernel of an adapter does two products.
-        products += 2 * sum(
-            hasattr(each, "kernel") and each.kernel.__name__ == "_second" for each in triton_backend.launches
-        )
+        products += 2 * triton_backend.triton_kernels.count("_second")
         counts.append((len(triton_backend.launches), products))
     if "moe" in spec.name:  # The experts' products are launches of our own.
         assert counts[0][0] - counts[1][0] >= spec.products

@@ -100,7 +100,7 @@ def test_channels_that_backward_holds_in_registers(width, triton_backend):
     inputs["input"].data.add_(3)
     grads = grads_for(spec, inputs)
     assert_within_tolerance(spec, inputs, triton_backend, grads)
-    assert "held_backward" in [launch.kernel.__name__ for launch in triton_backend.launches]
+    assert "held_backward" in triton_backend.triton_kernels
     # Each gradient alone is held to all three together, since torch's own GPU kernel fails on a bias alone.
     together = torch.autograd.grad(spec.fused(**inputs), list(inputs.values()), grads)
     for learning, expected in zip(inputs, together, strict=True):

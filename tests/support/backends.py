@@ -61,6 +61,11 @@ class Backend(contextlib.ExitStack):
     def hopper_launches(self):
         return [launch for launch in self.launches if isinstance(launch, Kernel)]
 
+    @property
+    def triton_kernels(self):
+        """The name of each Triton kernel that was launched."""
+        return [launch.kernel.__name__ for launch in self.launches if hasattr(launch, "kernel")]
+
     def require(self, dtype):
         if self.interpreted and dtype is torch.bfloat16:
             pytest.skip("Triton's interpreter rounds bfloat16 wrongly")

@@ -23,11 +23,6 @@ def served(triton_backend):
     return triton_backend
 
 
-def attention_kernels(backend):
-    launched = (launch.kernel.fn for launch in backend.launches if hasattr(launch, "kernel"))
-    return [function.__name__ for function in launched if "attention" in function.__module__]
-
-
 def by_torch(lengths, dy, *inputs, scale):
     leaves = [x.detach().requires_grad_() for x in inputs]
     sequences = zip(*[x.transpose(0, 1)[None].split(lengths, 2) for x in leaves], strict=True)
@@ -62,7 +57,7 @@ def test_ragged_sequences(lengths, heads, key_heads, width, dtype, served):
     counts = heads, heads, key_heads, key_heads
     tensors = [torch.randn(sum(lengths), count, width, device=served.device).to(dtype) for count in counts]
     assert_tolerance_rule(lengths, tensors, 0.2)
-    assert set(attention_kernels(served)) == KERNELS
+    assert set(served.triton_kernels) == KERNELS
 
 
 @pytest.mark.parametrize("layout", ["slices of one projection", "heads first", "off by one element"])
@@ -125,4 +120,4 @@ def test_a_padded_batch_in_a_patched_model(family, settings, is_served, checkpoi
         batch = padding.of_lengths(*lengths, device=served.device)
         ours, theirs, truth = (padding.flat(models.loss_and_gradients(m, batch)) for m in (patched, plain, exact))
         assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
-    assert set(attention_kernels(served)) == (KERNELS if is_served else set())
+    assert KERNELS & set(served.triton_kernels) == (KERNELS if is_served else set())
