@@ -17,6 +17,7 @@ def draw_seed(device: torch.device, count: int = 1) -> Tensor:
 
 def threshold_and_scale(p: float) -> tuple[int, float]:
     """An element is kept if its 24 random bits reach the threshold, and is then multiplied by the scale."""
+    # The threshold fits in 24 bits too, since Triton's kernels shift it up into one word.
     return min(round(p * 2**24), 2**24 - 1), 0.0 if p == 1 else 1 / (1 - p)
 
 
