@@ -1,9 +1,25 @@
-"""How attention divides a list of sequences among its programs."""
+"""What a back end provides for attention, and how a list of sequences is divided among its programs."""
 
 import itertools
 from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
 
 TILE = 64
+
+
+class Attention(Protocol):
+    def has_attention(self, device: int, dtype: torch.dtype, width: int) -> bool:
+        """Whether the next two functions exist, and serve heads of this width."""
+
+    def attention_fwd(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """Causal attention over [tokens, heads, width] in the sequences of `tiles_of`, and its softmax's log-sums."""
+
+    def attention_bwd(
+        self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, tiles: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
 def tiles_of(bounds: Sequence[int]) -> list[list[tuple[int, int, int, int]]]:

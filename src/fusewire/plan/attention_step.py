@@ -1,15 +1,17 @@
 """Attention as a step, over a list of tokens. The kernels are torch's, but for plain causal attention on Hopper."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
+from fusewire.plan import plain_attention
 from fusewire.plan.layout import Layout
+from fusewire.plan.plain_attention import Weighting, goes_by_sequence
 from fusewire.plan.recompute import Level
 from fusewire.plan.step import Call, Frame, Meta, Misfit, Step, needs_grad
 from fusewire.runtime import capture, devices, randomness
@@ -23,15 +25,15 @@ _flash_forward, _flash_backward = (
 
 class AttentionSettings(NamedTuple):
     dtype: torch.dtype
-    p: float
-    scale: float | None
+    weighting: Weighting
+    # Whether torch's FlashAttention serves, and whether the back end's own kernels do.
     has_flash: bool
-    # The scale of the back end's own kernels, or None if they do not serve.
-    own_scale: float | None
+    has_own: bool
+    # For q, k, v and the sinks.
     needs: list[bool]
 
     def is_own(self, layout: Layout) -> bool:
-        return self.own_scale is not None and layout.tiles is not None
+        return self.has_own and layout.tiles is not None and layout.window == (None, None)
 
     def is_flat(self, layout: Layout) -> bool:
         """Whether a kernel takes the list of tokens as it is. Otherwise torch's attention gets the batch's shape."""
@@ -39,16 +41,17 @@ class AttentionSettings(NamedTuple):
 
     def can_be_captured(self, layout: Layout, level: Level | None) -> bool:
         """A graph reads no mask, and cannot set the generator back to draw a mask again."""
-        draws_again = self.p and level is not None and level > Level.NORMS
+        draws_again = self.weighting.dropout and level is not None and level > Level.NORMS
         return self.is_flat(layout) or (layout.rows is None and layout.mask is None and not draws_again)
 
 
 class _Saved(NamedTuple):
-    """All are [tokens, heads, width] for a flat kernel. Otherwise `y` has an autograd graph back to the first three."""
+    """All are [tokens, heads, width] for a flat kernel. Otherwise `y` has an autograd graph back to the first four."""
 
     q: Tensor
     k: Tensor
     v: Tensor
+    sinks: Tensor | None
     y: Tensor
     log_sums: Tensor | None = None
     # Those of FlashAttention's dropout.
@@ -68,7 +71,10 @@ def has_flash(like: Tensor, dtype: torch.dtype, head_width: int) -> bool:
 
 @dataclass(eq=False)
 class AttentionStep(Step):
-    """Reads q, k and v as [1, heads, tokens, width], and writes [1, tokens, heads, width]."""
+    """Reads q, k and v as [1, heads, tokens, width], and writes [1, tokens, heads, the values' width].
+
+    A fourth input holds the sinks, [heads]: one more logit in the denominator of each softmax. No input is changed.
+    """
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -78,82 +84,104 @@ class AttentionStep(Step):
     # Registers for what spares or repeats its work: the generator's state, or else a flat kernel's four results.
     random_state: int
     results: tuple[int, ...]
+    # The place among the scalars of a cap, or of None. The scaled scores become `cap * tanh(scores / cap)`.
+    soft_cap: int | None = None
 
     def __post_init__(self) -> None:
         self.kept, self.carried = (*self.inputs, *self.outputs), (self.random_state, *self.results)
+        self._qkv, self._sinks = self.inputs[:3], (*self.inputs, 0)[3]
 
     def kept_at(self, level: Level, settings: AttentionSettings) -> tuple[int, ...]:
         # FlashAttention cannot be told which dropout mask to draw again.
-        return () if level is Level.ATTENTION and not settings.p else super().kept_at(level, settings)
+        return () if level is Level.ATTENTION and not settings.weighting.dropout else super().kept_at(level, settings)
 
     def bind(self, metas: list[Any], call: Call) -> AttentionSettings:
-        q, k, v = [metas[register] for register in self.inputs]
-        p, scale, needs = call.scalars[self.dropout] or 0.0, call.scalars[self.scale], needs_grad(metas, self.inputs)
-        if k.shape != v.shape or q.shape[2:] != k.shape[2:] or q.shape[1] % k.shape[1]:
-            raise Misfit("its queries, keys and values differ in width")
+        registers = *self._qkv, self._sinks
+        (q, k, v, sinks), needs = [metas[register] for register in registers], needs_grad(metas, registers)
+        if k.shape[:3] != v.shape[:3] or q.shape[2:] != k.shape[2:] or q.shape[1] % k.shape[1]:
+            raise Misfit("its queries, keys and values differ in shape")
         if call.autocast is None and not q.dtype is k.dtype is v.dtype:
             raise Misfit("its queries, keys and values differ in dtype")
+        dtype, (_, heads, tokens, width) = call.autocast or q.dtype, q.shape
+        if sinks is not None and sinks.shape != (heads,):
+            raise Misfit("its attention does not have one sink for each head")
+        weighting = self._weighting(call.scalars, width, sinks is not None)
+        metas[self.outputs[0]] = metas[self.results[0]] = Meta((1, tokens, heads, v.shape[3]), dtype, any(needs))
+        is_usual = not weighting.needs_scores and v.shape[3] == width
+        has_own = is_usual and not weighting.dropout and weighting.scale > 0
+        has_own = has_own and call.kernels().has_attention(call.like.get_device(), dtype, width)
+        return AttentionSettings(dtype, weighting, is_usual and has_flash(call.like, dtype, width), has_own, needs)
+
+    def _weighting(self, scalars: Sequence[Any], width: int, has_sinks: bool) -> Weighting:
+        p, scale = scalars[self.dropout] or 0.0, scalars[self.scale]
+        cap = None if self.soft_cap is None else scalars[self.soft_cap]
         if not (isinstance(p, (int, float)) and 0 <= p < 1 and (scale is None or isinstance(scale, (int, float)))):
             raise Misfit("its attention's dropout or scale is not a plain number")
-        dtype, (_, heads, tokens, width) = call.autocast or q.dtype, q.shape
-        metas[self.outputs[0]] = metas[self.results[0]] = Meta((1, tokens, heads, width), dtype, any(needs))
-        factor = width**-0.5 if scale is None else float(scale)
-        is_served = not p and factor > 0 and call.kernels().has_attention(call.like.get_device(), dtype, width)
-        own_scale = factor if is_served else None
-        return AttentionSettings(dtype, float(p), scale, has_flash(call.like, dtype, width), own_scale, needs)
+        if cap is not None and not (isinstance(cap, (int, float)) and 0 < cap < torch.inf):
+            raise Misfit("its attention's soft cap is not a positive number")
+        return Weighting(width**-0.5 if scale is None else float(scale), cap and float(cap), has_sinks, float(p))
+
+    def _read(self, frame: Frame, settings: AttentionSettings) -> tuple[list[Tensor], Tensor | None]:
+        """q, k and v as [1, tokens, heads, width], and the sinks."""
+        values = frame.values
+        return [in_dtype(values[r], settings.dtype).transpose(1, 2) for r in self._qkv], values[self._sinks]
 
     def forward(self, frame: Frame, settings: AttentionSettings) -> _Saved:
-        values, layout = frame.values, _layout_of(frame)
-        inputs = [in_dtype(values[register], settings.dtype).transpose(1, 2) for register in self.inputs]
-        if not settings.is_flat(layout):
-            return self._through_autograd(frame, settings, inputs)
+        values, (inputs, sinks) = frame.values, self._read(frame, settings)
+        if not settings.is_flat(_layout_of(frame)):
+            return self._through_autograd(frame, settings, inputs, sinks)
         q, k, v = [x[0] for x in inputs]
         if values[self.results[0]] is None:
             for register, result in zip(self.results, _flat_attention(frame, settings, q, k, v), strict=False):
                 values[register] = result
-        saved = _Saved(q, k, v, *[values[register] for register in self.results])
+        saved = _Saved(q, k, v, sinks, *[values[register] for register in self.results])
         values[self.outputs[0]] = saved.y[None]
         return saved
 
-    def _through_autograd(self, frame: Frame, settings: AttentionSettings, inputs: list[Tensor]) -> _Saved:
+    def _through_autograd(
+        self, frame: Frame, settings: AttentionSettings, inputs: list[Tensor], sinks: Tensor | None
+    ) -> _Saved:
         """Torch's attention picks among kernels whose backward only autograd knows, so it gets a graph of its own."""
-        layout, earlier = _layout_of(frame), frame.values[self.random_state]
-        by_sequence = _goes_by_sequence(layout, inputs[0])
-        leaves = [(x if by_sequence else layout.unpacked(x)).detach() for x in inputs]
-        if settings.p and frame.level is not None and not frame.saves:
-            frame.values[self.random_state] = randomness.generator_of(leaves[0]).get_state()
-        with randomness.drawing_from(earlier, leaves[0]), capture.drawing(settings.p > 0), torch.enable_grad():
-            leaves = [x.requires_grad_(needed) for x, needed in zip(leaves, settings.needs, strict=True)]
-            y = _torchs_attention(leaves, layout, by_sequence, settings)
+        layout, earlier, draws = _layout_of(frame), frame.values[self.random_state], settings.weighting.dropout > 0
+        by_sequence = goes_by_sequence(layout, settings.weighting, inputs[0])
+        inputs = [x if by_sequence else layout.unpacked(x) for x in inputs]
+        q, k, v = [x.detach().requires_grad_(needed) for x, needed in zip(inputs, settings.needs, strict=False)]
+        sinks = None if sinks is None else sinks.detach().requires_grad_(settings.needs[3])
+        if draws and frame.level is not None and not frame.saves:
+            frame.values[self.random_state] = randomness.generator_of(q).get_state()
+        with randomness.drawing_from(earlier, q), capture.drawing(draws), torch.enable_grad():
+            y = plain_attention.attend((q, k, v), sinks, layout, by_sequence, settings.weighting)
         frame.values[self.outputs[0]] = y.detach() if by_sequence else layout.packed(y.detach())
-        return _Saved(*leaves, y)  # type: ignore[call-arg]
+        return _Saved(q, k, v, sinks, y)
 
     def differentiable(self, frame: Frame, settings: AttentionSettings) -> None:
-        layout = _layout_of(frame)
-        inputs = [in_dtype(frame.values[register], settings.dtype).transpose(1, 2) for register in self.inputs]
+        layout, (inputs, sinks) = _layout_of(frame), self._read(frame, settings)
         if settings.has_flash and layout.lengths:
             y = _flash_forward(*[x[0] for x in inputs], *_spans(layout, settings), False, **_options(layout, settings))
             frame.values[self.outputs[0]] = y[0][None]
             return
-        by_sequence = settings.is_own(layout) or _goes_by_sequence(layout, inputs[0])
-        y = _torchs_attention([x if by_sequence else layout.unpacked(x) for x in inputs], layout, by_sequence, settings)
+        by_sequence = settings.is_own(layout) or goes_by_sequence(layout, settings.weighting, inputs[0])
+        inputs = [x if by_sequence else layout.unpacked(x) for x in inputs]
+        y = plain_attention.attend(inputs, sinks, layout, by_sequence, settings.weighting)
         frame.values[self.outputs[0]] = y if by_sequence else layout.packed(y)
 
     def backward(self, frame: Frame, settings: AttentionSettings, saved: _Saved) -> None:
-        layout, inputs = _layout_of(frame), (saved.q, saved.k, saved.v)
+        layout = _layout_of(frame)
         if (dy := in_dtype(frame.grads[self.outputs[0]], settings.dtype)) is None or not any(settings.needs):
             return
         found: list[Any]
         if settings.is_flat(layout):
-            found = [dx[None] for dx in _flat_gradients(frame, settings, dy[0], saved)]
+            found, dsinks = [dx[None] for dx in _flat_gradients(frame, settings, dy[0], saved)], None
         else:
-            by_sequence = _goes_by_sequence(layout, dy)
-            dy, leaves = dy if by_sequence else layout.unpacked(dy), [x for x in inputs if x.requires_grad]
+            by_sequence = goes_by_sequence(layout, settings.weighting, dy)
+            leaves: Any = list(itertools.compress((saved.q, saved.k, saved.v, saved.sinks), settings.needs))
+            dy = dy if by_sequence else layout.unpacked(dy)
             each = iter(torch.autograd.grad(saved.y, leaves, dy, retain_graph=not frame.last_use))
-            found = [next(each) if needed else None for needed in settings.needs]
+            *found, dsinks = [next(each) if needed else None for needed in settings.needs]
             found = [dx if dx is None or by_sequence else layout.packed(dx) for dx in found]
-        for register, dx, needed in zip(self.inputs, found, settings.needs, strict=True):
+        for register, dx, needed in zip(self._qkv, found, settings.needs, strict=False):
             frame.add_gradient(register, dx.transpose(1, 2) if needed else None)
+        frame.add_gradient(self._sinks, dsinks)
 
 
 def _layout_of(frame: Frame) -> Layout:
@@ -161,46 +189,32 @@ def _layout_of(frame: Frame) -> Layout:
     return frame.layout
 
 
-def _goes_by_sequence(layout: Layout, like: Tensor) -> bool:
-    return like.is_cpu and bool(layout.lengths) and layout.window == (None, None)
-
-
 def _flat_attention(frame: Frame, settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
     """The fields of `_Saved` from `y` on."""
     if settings.is_own(layout := _layout_of(frame)):
-        return frame.backend.attention_fwd(q, k, v, layout.tiles, settings.own_scale)  # type: ignore[arg-type]
-    with capture.drawing(settings.p > 0):
+        return frame.backend.attention_fwd(q, k, v, layout.tiles, settings.weighting.scale)  # type: ignore[arg-type]
+    with capture.drawing(settings.weighting.dropout > 0):
         return _flash_forward(q, k, v, *_spans(layout, settings), False, **_options(layout, settings))
 
 
 def _flat_gradients(frame: Frame, settings: AttentionSettings, dy: Tensor, saved: _Saved) -> Sequence[Tensor]:
     tensors: Any = dy, saved.q, saved.k, saved.v, saved.y, saved.log_sums
     if settings.is_own(layout := _layout_of(frame)):
-        return frame.backend.attention_bwd(*tensors, layout.tiles, settings.own_scale)  # type: ignore[arg-type,call-arg]
+        return frame.backend.attention_bwd(*tensors, layout.tiles, settings.weighting.scale)  # type: ignore[arg-type,call-arg]
     return _flash_backward(*tensors, *_spans(layout, settings), saved.seed, saved.offset, **_options(layout, settings))
 
 
 def _spans(layout: Layout, settings: AttentionSettings) -> tuple[Any, ...]:
-    return layout.cu_seqlens, layout.cu_seqlens, layout.longest, layout.longest, settings.p, layout.causal
+    return (
+        layout.cu_seqlens,
+        layout.cu_seqlens,
+        layout.longest,
+        layout.longest,
+        settings.weighting.dropout,
+        layout.causal,
+    )
 
 
 def _options(layout: Layout, settings: AttentionSettings) -> dict[str, Any]:
-    return {"scale": settings.scale, "window_size_left": layout.window[0], "window_size_right": layout.window[1]}
-
-
-def _torchs_attention(inputs: list[Tensor], layout: Layout, by_sequence: bool, settings: AttentionSettings) -> Tensor:
-    if not by_sequence:
-        return _attend(inputs, layout.mask, layout.causal, settings)
-    sequences = zip(*[x.split(layout.lengths, 1) for x in inputs], strict=True)
-    return torch.cat([_attend(each, None, layout.causal, settings) for each in sequences], 1)
-
-
-def _attend(inputs: Sequence[Tensor], mask: Tensor | None, causal: bool, settings: AttentionSettings) -> Tensor:
-    """Over [batch, length, heads, width]."""
-    q, k, v = [x.transpose(1, 2) for x in inputs]
-    groups = q.shape[1] // k.shape[1]
-    if groups > 1 and mask is not None:  # No fused kernel of a GPU takes both a mask and fewer key heads.
-        k, v, groups = *[x[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for x in (k, v)], 1
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, settings.p, causal and mask is None, scale=settings.scale, enable_gqa=groups > 1
-    ).transpose(1, 2)
+    left, right = layout.window
+    return {"scale": settings.weighting.scale, "window_size_left": left, "window_size_right": right}

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     cu_seqlens: Any = None
     longest: int = 0
     window: tuple[int | None, int | None] = (None, None)
-    # If each token sees all that comes before it there, and no more: the result of `tiles_of`, on the device.
+    # If no token sees a later one there: the result of `tiles_of`, on the device.
     tiles: Any = None
 
     @property
@@ -162,7 +162,7 @@ def _indexed(layout: Layout, places: Tensor, lengths: list[int], device: torch.d
         lengths = lengths + [longest] * (filler // longest) + [filler % longest]
         bounds = [0, *itertools.accumulate(lengths)]
         bounds += [layout.tokens] * (_power_of_two(max(len(bounds), 4)) - len(bounds))
-    tiles = tiles_of(bounds) if lengths and layout.causal and layout.window == (None, None) else []
+    tiles = tiles_of(bounds) if lengths and layout.causal else []
     table = torch.tensor(tiles, dtype=torch.int32, device="cpu")
     parts = [table.numel(), layout.tokens, len(bounds), layout.batch * layout.length]
     indices = torch.full((sum(parts),), -1, dtype=torch.int32, device="cpu")
