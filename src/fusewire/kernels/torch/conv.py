@@ -54,9 +54,9 @@ def _places(x: Tensor, cu_seqlens: Tensor | None, history: int) -> _Places:
 
 def _extended(x: Tensor, initial_state: Tensor | None, places: _Places, dtype: torch.dtype) -> Tensor:
     # The further rows let every row start a window.
-    history = places.initial_state.shape[1]
-    rows = x.new_zeros((places.rows + history, x.shape[-1]), dtype=dtype)
-    rows = rows.index_put((places.windows + history,), x.flatten(0, -2).to(dtype))
+    history, (tokens,), channels = places.initial_state.shape[1], places.windows.shape, x.shape[-1]
+    rows = x.new_zeros((places.rows + history, channels), dtype=dtype)
+    rows = rows.index_put((places.windows + history,), x.reshape(tokens, channels).to(dtype))
     return rows if initial_state is None else rows.index_put((places.initial_state,), initial_state.to(dtype))
 
 
@@ -86,7 +86,8 @@ def conv_formula(
     """The result, computed in float32, and if asked for the final state. Both have the dtype of `x`."""
     places = _places(x, cu_seqlens, weight.shape[1] - 1)
     rows = _extended(x, initial_state, places, widened(x, weight, bias, initial_state))
-    y = _preactivation(rows, weight, bias, places).view(x.shape)
+    # An ordinary view could not be changed in place by the caller of an autograd function.
+    y = torch.ops.aten._unsafe_view.default(_preactivation(rows, weight, bias, places), x.shape)
     y = y if activation is None else torch.nn.functional.silu(y)
     return y.to(x.dtype), rows[places.final_state].to(x.dtype) if return_state else None
 

@@ -27,6 +27,12 @@ def _sigmoid(x):
 
 
 @triton.jit
+def sigmoid_and_slope(x):
+    value = _sigmoid(x)
+    return value, value * (1.0 - value)
+
+
+@triton.jit
 def tanh(x):
     if _INTERPRETING:
         return (1.0 - 2.0 / (tl.exp(2.0 * x.to(tl.float64)) + 1.0)).to(tl.float32)
