@@ -51,10 +51,13 @@ def test_compiles_without_a_graph_break(spec, dynamic, backend):
     torch.compiler.reset()
     compiler = "inductor" if backend.device == "cuda" else "aot_eager"
     compiled = torch.compile(spec.fused, fullgraph=True, dynamic=dynamic, backend=compiler)
-    assert_within_tolerance(spec, spec.build((4, *SHAPE[1:]), torch.float32, backend.device), backend, fused=compiled)
+    # The compiler takes sizes that are equal in the first call for one size, and the convolution's width is 4.
+    batch = 5 if spec.name == "causal_conv1d" else 4
+    inputs = spec.build((batch, *SHAPE[1:]), torch.float32, backend.device)
+    assert_within_tolerance(spec, inputs, backend, fused=compiled)
     if dynamic:
         with torch.compiler.set_stance("fail_on_recompile"):
-            inputs = spec.build((5, *SHAPE[1:]), torch.float32, backend.device)
+            inputs = spec.build((batch + 1, *SHAPE[1:]), torch.float32, backend.device)
             assert_within_tolerance(spec, inputs, backend, fused=compiled)
 
 

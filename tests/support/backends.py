@@ -35,6 +35,7 @@ class Backend(contextlib.ExitStack):
         self.interpreted = name == "triton" and INTERPRETING
         self.device = "cuda" if name == "triton" and not INTERPRETING else "cpu"
         self.launches = []
+        self.has_kernels = name != "reference"
 
     def __enter__(self):
         if self.name == "triton":
@@ -76,5 +77,5 @@ class Backend(contextlib.ExitStack):
         at_least = on_cpu if on_cpu is not None and self.name == "cpu" else at_least
         before = len(self.launches)
         yield
-        if self.name != "reference":
+        if self.has_kernels:
             assert len(self.launches) - before >= at_least
