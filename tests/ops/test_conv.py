@@ -64,7 +64,7 @@ def assert_ran(backend, *names):
     assert backend.name != "triton" or set(names) <= set(backend.triton_kernels)
 
 
-@pytest.mark.parametrize(("width", "activation"), [(4, "silu"), (1, None), (2, "silu"), (3, None), (7, "silu")])
+@pytest.mark.parametrize(("width", "activation"), [(4, "silu"), (1, None), (2, "silu"), (3, None), (9, "silu")])
 @pytest.mark.slow(when=lambda width, interpreted: interpreted and width not in (1, 4))
 def test_packed_sequences_with_states(width, activation, backend):
     inputs = inputs_for(LENGTHS, width, backend.device)
@@ -103,7 +103,7 @@ def test_one_gradient_from_strided_tensors(wanted, backend):
 
 
 def test_a_window_too_wide_for_the_registers(backend):
-    inputs = inputs_for(LENGTHS, 40, backend.device)
+    inputs = inputs_for(LENGTHS, 17, backend.device)
     assert_matches_the_formula(fused(bounds_of(LENGTHS, backend.device)), LENGTHS, "silu", inputs)
 
 

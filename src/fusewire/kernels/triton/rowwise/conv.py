@@ -20,8 +20,8 @@ from fusewire.runtime.backends import INTERPRETING
 from fusewire.runtime.launch import Launch
 from fusewire.runtime.tensors import as_rows, dense, empty_like, gradient_for, zero_all
 
-# A wider window does not fit in the registers, and goes to the reference.
-_WIDEST = 32
+# A wider window would take long to compile and spill from the registers, so it goes to the reference.
+_WIDEST = 16
 _WIDEST_TUNED = 4
 
 
@@ -30,6 +30,7 @@ class _Walk(NamedTuple):
     vector: int
     # The rows that a thread loads at a time.
     rows: int
+    # Depth of the loop's software pipeline.
     stages: int
     warps: int
     # The warps to start for each processor.
@@ -38,9 +39,10 @@ class _Walk(NamedTuple):
     shortest: int
 
 
-_FORWARD = _Walk(4, 8, 1, 4, 32, 16)
-_BACKWARD = _Walk(4, 4, 1, 4, 16, 16)
-_SUMMING_BACKWARD = _Walk(4, 4, 1, 4, 16, 16)
+# From a sweep on Hopper. Backward's spans are few and long, since each overruns and may write partial sums.
+_FORWARD = _Walk(vector=4, rows=8, stages=1, warps=1, residents=256, shortest=16)
+_BACKWARD = _Walk(vector=4, rows=4, stages=1, warps=4, residents=24, shortest=8)
+_SUMMING_BACKWARD = _Walk(vector=4, rows=4, stages=3, warps=4, residents=16, shortest=8)
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,10 @@ def _plan(
     block = min(triton.next_power_of_2(channels), walk.vector * walk.warps * gpu.warp_size)
     warps = max(block // (walk.vector * gpu.warp_size), 1)
     if INTERPRETING:
+        # The interpreter pays for each operation, whatever its size.
         block, walk = min(triton.next_power_of_2(channels), 2**16), walk._replace(rows=2)
-    config = _Config(channels, width, silu, unit, block, walk.rows, walk.stages, partial_sums)
+    stages = walk.stages if gpu.capability >= 80 else 1
+    config = _Config(channels, width, silu, unit, block, walk.rows, stages, partial_sums)
     constants = (overlaps(gpu),) if kernel is kernels.conv_backward else ()
     most_walkers = max(gpu.processors * walk.residents // (warps * config.blocks), 1)
     launch = Launch(kernel, config, *constants, num_warps=warps)

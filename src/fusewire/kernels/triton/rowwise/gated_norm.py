@@ -21,24 +21,26 @@ _VECTOR, _WIDEST_BLOCK = 8, 4096
 
 
 class _Work(NamedTuple):
-    # The elements of each input that one thread holds.
-    held: int
+    """The fields of `Tiling` that do not depend on the width."""
+
     warps: int
     residents: int = 0
     stages: int = 1
 
 
-_FORWARD = _Work(16, 4)
-_BACKWARD = _Work(8, 4)
-_SUMMING_BACKWARD = _Work(8, 8, 4)
+# From a sweep on Hopper, over heads of 128.
+_FORWARD = _Work(warps=8)
+_BACKWARD = _Work(warps=4)
+_SUMMING_BACKWARD = _Work(warps=8, residents=3, stages=3)
 
 
 def _tiling(gpu: devices.Gpu, width: int, work: _Work) -> Tiling:
     block = min(triton.next_power_of_2(width), _WIDEST_BLOCK)
-    tile = work.held * work.warps * gpu.warp_size
+    tile = _VECTOR * work.warps * gpu.warp_size
     if block > tile:
         return Tiling(width, 1, block, 1, 8, min(work.residents, 2))
-    return Tiling(width, tile // block, block, 1, work.warps, work.residents, work.stages)
+    stages = work.stages if gpu.capability >= 80 else 1
+    return Tiling(width, tile // block, block, 1, work.warps, work.residents, stages)
 
 
 @functools.cache
