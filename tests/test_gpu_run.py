@@ -14,7 +14,7 @@ from tests.support import gpu_choice, gpu_kernels, gpu_run, gpus
 from tests.support.gpu_choice import REAL
 
 H100 = devices.Gpu(90, 132, 32, 227 * 1024, has_descriptors=True)
-ROPE, ATTENTION = "triton.rowwise.rope_kernels.rope", "triton.attention.kernels.attention"
+ROPE, ATTENTION = "triton.rowwise.rope_kernels.rope", "triton.attention.forward.attention"
 
 
 @pytest.fixture

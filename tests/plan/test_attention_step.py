@@ -1,15 +1,19 @@
 """Attention as a step, against its formula over a dense mask."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from fusewire import kernels
 from fusewire.bench.accuracy import relative_error
+from fusewire.plan import attention_step
 from fusewire.plan import layout as layouts
 from fusewire.plan.attention_step import AttentionStep
 from fusewire.plan.program import Program, Stage
 from fusewire.plan.recompute import Level
 from fusewire.plan.step import Call
+from tests.support import graphs
 from tests.support.attention import by_formula
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -88,6 +92,15 @@ def assert_near(found, expected, tolerance):
     assert max(relative_error(ours, truth) for ours, truth in zip(found, expected, strict=True)) < tolerance
 
 
+def assert_every_route(bound, layout, mask, dy, tensors, cap):
+    originals, expected = [x.clone() for x in tensors[:3]], expected_of(layout, mask, dy, tensors, cap)
+    tolerance = 1e-5 if dy.dtype is torch.float32 else 4 * torch.finfo(dy.dtype).eps
+    for level in (Level.NOTHING, Level.ATTENTION):
+        assert_near(both_passes(Stage(bound, level, layout), dy, tensors), expected, tolerance)
+    assert_near(through_autograd(*Stage(bound, None, layout).differentiable(tensors), dy, tensors), expected, tolerance)
+    assert all(map(torch.equal, tensors, originals))
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize(
     ("cap", "has_sinks", "widths"),
@@ -97,12 +110,31 @@ def assert_near(found, expected, tolerance):
 def test_any_layout(name, cap, has_sinks, widths):
     layout, mask = LAYOUTS[name]()
     dy, tensors = inputs_for(layout, has_sinks, widths)
-    originals, bound = [x.clone() for x in tensors[:3]], bound_step(tensors, cap=cap)
-    expected = expected_of(layout, mask, dy, tensors, cap)
-    for level in (Level.NOTHING, Level.ATTENTION):
-        assert_near(both_passes(Stage(bound, level, layout), dy, tensors), expected, 1e-5)
-    assert_near(through_autograd(*Stage(bound, None, layout).differentiable(tensors), dy, tensors), expected, 1e-5)
-    assert all(map(torch.equal, tensors, originals))
+    assert_every_route(bound_step(tensors, cap=cap), layout, mask, dy, tensors, cap)
+
+
+@pytest.mark.needs("graphs")
+@pytest.mark.parametrize("name", ["packed", "window", "window both ways"])
+@pytest.mark.parametrize(("has_sinks", "widths"), [(True, (16, 16)), (False, (192, 128)), (True, (24, 16))], ids=str)
+def test_flash_attention_takes_sinks_and_narrow_values(name, has_sinks, widths, monkeypatch):
+    if DEVICE == "cpu":
+        graphs.emulate(monkeypatch)
+    monkeypatch.setattr(attention_step, "_flash_backward", spy := mock.Mock(wraps=attention_step._flash_backward))
+    layout, mask = LAYOUTS[name]()
+    dy, tensors = inputs_for(layout, has_sinks, widths, torch.float16 if DEVICE == "cuda" else torch.float32)
+    assert_every_route(bound_step(tensors), layout, mask, dy, tensors, None)
+    assert spy.call_count == 2
+
+
+@pytest.mark.parametrize(("name", "cap", "has_sinks", "width"), [("window", 2, True, 64), ("packed", None, False, 512)])
+@pytest.mark.slow(when=lambda width: width == 512)
+def test_the_back_ends_own_kernels(name, cap, has_sinks, width, triton_backend):
+    if not kernels.load("triton").has_attention(0, torch.float16, width):
+        pytest.skip("the attention kernels need the tensor cores of Ampere or later")
+    layout, mask = LAYOUTS[name]()
+    dy, tensors = inputs_for(layout, has_sinks, (width, width), torch.float16)
+    assert_every_route(bound_step(tensors, "triton", cap=cap), layout, mask, dy, tensors, cap)
+    assert {"attention", "query_gradient", "key_gradients"} <= set(triton_backend.triton_kernels)
 
 
 @pytest.mark.parametrize("learner", range(4), ids=["q", "k", "v", "sinks"])

@@ -11,33 +11,40 @@ from fusewire.plan import attention_step, limits
 from fusewire.runtime import capture, graphs, memory
 
 
-def _attention(q, k, v, bounds, p, causal, seed, scale, window_size_left, window_size_right):
+def _scores(q, k, bounds, causal, scale, window_size_left, window_size_right):
     token = torch.arange(len(q))
     sequence, ahead = torch.bucketize(token, bounds, right=True), token - token[:, None]
     mask = (sequence == sequence[:, None]) & (ahead >= -(window_size_left or len(q)))
     mask &= ahead <= (0 if causal else window_size_right or len(q))
+    products = torch.einsum("qhw,khw->hqk", q.float(), k.float().repeat_interleave(q.shape[1] // k.shape[1], 1))
+    return (products * scale).where(mask, -torch.inf)
+
+
+def _attention(scores, log_sums, v, p, seed):
     with torch.random.fork_rng([]):
         torch.manual_seed(int(seed))
-        heads = [x.transpose(0, 1)[None] for x in (q, k, v)]
-        return (
-            F.scaled_dot_product_attention(*heads, mask, p, scale=scale, enable_gqa=True)[0]
-            .transpose(0, 1)
-            .contiguous()
-        )
+        weights = F.dropout((scores - log_sums[..., None]).exp(), p)
+    values = v.float().repeat_interleave(len(scores) // v.shape[1], 1)
+    return torch.einsum("hqk,khw->qhw", weights, values).to(v.dtype).contiguous()
 
 
 def _forward(q, k, v, bounds, _, longest, __, p, causal, debug, **options):
     assert bounds[-1] == len(q)
     assert bounds.diff().max() <= longest
     assert longest > 1, "FlashAttention would take this for a step of decoding"
-    seed = torch.randint(2**31, (1,)) if p else torch.zeros(1)
-    return _attention(q, k, v, bounds, p, causal, seed, **options), torch.zeros(3), seed, torch.zeros(()), None
+    assert q.shape[2] == v.shape[2]
+    seed, scores = torch.randint(2**31, (1,)) if p else torch.zeros(1), _scores(q, k, bounds, causal, **options)
+    log_sums = scores.logsumexp(2)
+    return _attention(scores, log_sums, v, p, seed), log_sums.detach(), seed, torch.zeros(()), None
 
 
-def _backward(dy, q, k, v, y, sums, bounds, _, longest, __, p, causal, seed, unused, **options):
+def _backward(dy, q, k, v, y, log_sums, bounds, _, longest, __, p, causal, seed, unused, **options):
+    """As the real one, it takes the weights from the log-sums that it is given."""
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        again = _attention(*leaves, bounds, p, causal, seed, **options)
+        scores = _scores(*leaves[:2], bounds, causal, **options)
+        total = (scores - log_sums[..., None]).exp().sum(2)
+        again = _attention(scores, log_sums + (total - total.detach()), leaves[2], p, seed)
     torch.testing.assert_close(again, y)
     return torch.autograd.grad(again, leaves, dy)
 

@@ -13,7 +13,7 @@ import fusewire as fw
 from fusewire import kernels
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
-from fusewire.kernels.attention import tiles_of
+from fusewire.kernels.attention import ScoreRule, tiles_of
 from fusewire.kernels.experts import Gate
 from fusewire.kernels.four_bit import Format, FourBitMatrix
 from fusewire.kernels.operands import Operand, QuantizedTensor
@@ -111,10 +111,15 @@ def compile_unpadding():
     triton_backend.dropped_wgrad(low_rank, x, seed, 0.1)
     if triton_backend.serves_lora_b(x, lora_a.T):
         triton_backend.lora_b_backward(x, low_rank, lora_a.T, 2.0)
-    if triton_backend.has_attention(0, x.dtype, 128):
-        heads, tiles = x[:, :256].unflatten(1, (2, 128)), torch.tensor(tiles_of([0, 9]), dtype=torch.int32)
-        results = triton_backend.attention_fwd(heads, heads, heads, tiles, 0.1)
-        triton_backend.attention_bwd(heads, heads, heads, heads, *results, tiles, 0.1)
+    if triton_backend.has_attention(0, x.dtype, 128, has_flash=True):
+        compile_attention(128, None, ScoreRule(0.1))
+
+
+def compile_attention(width, sinks, rule):
+    triton_backend, tiles = kernels.load("triton"), torch.tensor(tiles_of([0, 9]), dtype=torch.int32)
+    heads = torch.zeros(9, 2, width, dtype=torch.bfloat16)
+    results = triton_backend.attention_fwd(heads, heads, heads, sinks, tiles, rule)
+    triton_backend.attention_bwd(heads, heads, heads, heads, sinks, *results, tiles, rule)
 
 
 def compile_experts():
@@ -180,6 +185,9 @@ def main(name, cases="all"):
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
         jobs["the options"] = compile_options
+    for width in (64, 128, 256, 512) if everything and gpu.capability >= 80 else ():
+        every_option = torch.zeros(2), ScoreRule(0.1, 50.0, 511)
+        jobs[f"attention {width}"] = functools.partial(compile_attention, width, *every_option)
     if everything or name == "sm_75":
         jobs["4 bits"], jobs["modulation"] = compile_four_bits, compile_modulation
     if has_fp8 and (everything or name == "sm_90"):

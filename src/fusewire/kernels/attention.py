@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,16 +10,39 @@ from torch import Tensor
 TILE = 64
 
 
-class Attention(Protocol):
-    def has_attention(self, device: int, dtype: torch.dtype, width: int) -> bool:
-        """Whether the next two functions exist, and serve heads of this width."""
+class ScoreRule(NamedTuple):
+    """A score is a product times the positive `scale`, and then `soft_cap * tanh(score / soft_cap)`."""
 
-    def attention_fwd(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """Causal attention over [tokens, heads, width] in the sequences of `tiles_of`, and its softmax's log-sums."""
+    scale: float
+    soft_cap: float | None = None
+    # How many keys a query sees before its own, or None for all in its sequence.
+    window: int | None = None
+
+
+class Attention(Protocol):
+    """Causal attention over [tokens, heads, width] in the sequences of `tiles_of`. The sinks are [heads]."""
+
+    def has_attention(self, device: int, dtype: torch.dtype, width: int, has_flash: bool = False) -> bool:
+        """Whether the next two functions serve heads of this width, and beat FlashAttention if that serves too."""
+
+    def attention_fwd(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tiles: Tensor, rule: ScoreRule
+    ) -> tuple[Tensor, Tensor]:
+        """The result, and its softmax's log-sums."""
 
     def attention_bwd(
-        self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, tiles: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
+        self,
+        dy: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        y: Tensor,
+        log_sums: Tensor,
+        tiles: Tensor,
+        rule: ScoreRule,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The gradients of q, k, v and the sinks. Only the last needs the sinks, since the log-sums include them."""
 
 
 def tiles_of(bounds: Sequence[int]) -> list[list[tuple[int, int, int, int]]]:

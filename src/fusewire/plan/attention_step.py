@@ -1,4 +1,4 @@
-"""Attention as a step, over a list of tokens. The kernels are torch's, but for plain causal attention on Hopper."""
+"""Attention as a step over a list of tokens: by the back end's kernels, by FlashAttention, or else by plain torch."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import current_flash_attention_impl
 
+from fusewire.kernels.attention import ScoreRule
 from fusewire.plan import plain_attention
 from fusewire.plan.layout import Layout
 from fusewire.plan.plain_attention import Weighting, goes_by_sequence
@@ -33,7 +35,7 @@ class AttentionSettings(NamedTuple):
     needs: list[bool]
 
     def is_own(self, layout: Layout) -> bool:
-        return self.has_own and layout.tiles is not None and layout.window == (None, None)
+        return self.has_own and layout.tiles is not None
 
     def is_flat(self, layout: Layout) -> bool:
         """Whether a kernel takes the list of tokens as it is. Otherwise torch's attention gets the batch's shape."""
@@ -107,10 +109,12 @@ class AttentionStep(Step):
             raise Misfit("its attention does not have one sink for each head")
         weighting = self._weighting(call.scalars, width, sinks is not None)
         metas[self.outputs[0]] = metas[self.results[0]] = Meta((1, tokens, heads, v.shape[3]), dtype, any(needs))
-        is_usual = not weighting.needs_scores and v.shape[3] == width
-        has_own = is_usual and not weighting.dropout and weighting.scale > 0
-        has_own = has_own and call.kernels().has_attention(call.like.get_device(), dtype, width)
-        return AttentionSettings(dtype, weighting, is_usual and has_flash(call.like, dtype, width), has_own, needs)
+        # A second derivative through sinks takes plain torch, which would draw another dropout mask.
+        suits_flash = weighting.soft_cap is None and v.shape[3] <= width and not (sinks and weighting.dropout)
+        by_flash = suits_flash and has_flash(call.like, dtype, width)
+        suits_own = v.shape[3] == width and not weighting.dropout and weighting.scale > 0
+        by_own = suits_own and call.kernels().has_attention(call.like.get_device(), dtype, width, by_flash)
+        return AttentionSettings(dtype, weighting, by_flash, by_own, needs)
 
     def _weighting(self, scalars: Sequence[Any], width: int, has_sinks: bool) -> Weighting:
         p, scale = scalars[self.dropout] or 0.0, scalars[self.scale]
@@ -132,7 +136,7 @@ class AttentionStep(Step):
             return self._through_autograd(frame, settings, inputs, sinks)
         q, k, v = [x[0] for x in inputs]
         if values[self.results[0]] is None:
-            for register, result in zip(self.results, _flat_attention(frame, settings, q, k, v), strict=False):
+            for register, result in zip(self.results, _flat_attention(frame, settings, q, k, v, sinks), strict=False):
                 values[register] = result
         saved = _Saved(q, k, v, sinks, *[values[register] for register in self.results])
         values[self.outputs[0]] = saved.y[None]
@@ -156,11 +160,11 @@ class AttentionStep(Step):
 
     def differentiable(self, frame: Frame, settings: AttentionSettings) -> None:
         layout, (inputs, sinks) = _layout_of(frame), self._read(frame, settings)
-        if settings.has_flash and layout.lengths:
-            y = _flash_forward(*[x[0] for x in inputs], *_spans(layout, settings), False, **_options(layout, settings))
-            frame.values[self.outputs[0]] = y[0][None]
+        if settings.has_flash and layout.lengths and sinks is None:
+            q, k, v = [x[0] for x in inputs]
+            frame.values[self.outputs[0]] = _flash_attention(layout, settings, q, k, v, None)[0][None]
             return
-        by_sequence = settings.is_own(layout) or goes_by_sequence(layout, settings.weighting, inputs[0])
+        by_sequence = settings.is_flat(layout) or goes_by_sequence(layout, settings.weighting, inputs[0])
         inputs = [x if by_sequence else layout.unpacked(x) for x in inputs]
         y = plain_attention.attend(inputs, sinks, layout, by_sequence, settings.weighting)
         frame.values[self.outputs[0]] = y if by_sequence else layout.packed(y)
@@ -171,7 +175,8 @@ class AttentionStep(Step):
             return
         found: list[Any]
         if settings.is_flat(layout):
-            found, dsinks = [dx[None] for dx in _flat_gradients(frame, settings, dy[0], saved)], None
+            *found, dsinks = _flat_gradients(frame, settings, dy[0], saved)
+            found = [dx[None] for dx in found]
         else:
             by_sequence = goes_by_sequence(layout, settings.weighting, dy)
             leaves: Any = list(itertools.compress((saved.q, saved.k, saved.v, saved.sinks), settings.needs))
@@ -189,19 +194,52 @@ def _layout_of(frame: Frame) -> Layout:
     return frame.layout
 
 
-def _flat_attention(frame: Frame, settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+def _flat_attention(
+    frame: Frame, settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> Sequence[Tensor]:
     """The fields of `_Saved` from `y` on."""
     if settings.is_own(layout := _layout_of(frame)):
-        return frame.backend.attention_fwd(q, k, v, layout.tiles, settings.weighting.scale)  # type: ignore[arg-type]
+        return frame.backend.attention_fwd(q, k, v, sinks, layout.tiles, _rule(layout, settings))
     with capture.drawing(settings.weighting.dropout > 0):
-        return _flash_forward(q, k, v, *_spans(layout, settings), False, **_options(layout, settings))
+        return _flash_attention(layout, settings, q, k, v, sinks)
 
 
-def _flat_gradients(frame: Frame, settings: AttentionSettings, dy: Tensor, saved: _Saved) -> Sequence[Tensor]:
-    tensors: Any = dy, saved.q, saved.k, saved.v, saved.y, saved.log_sums
-    if settings.is_own(layout := _layout_of(frame)):
-        return frame.backend.attention_bwd(*tensors, layout.tiles, settings.weighting.scale)  # type: ignore[arg-type,call-arg]
-    return _flash_backward(*tensors, *_spans(layout, settings), saved.seed, saved.offset, **_options(layout, settings))
+def _flat_gradients(frame: Frame, settings: AttentionSettings, dy: Tensor, saved: _Saved) -> Sequence[Any]:
+    """Those of q, k and v, and that of the sinks if it is needed."""
+    layout, (q, k, v, sinks, y, log_sums, seed, offset) = _layout_of(frame), saved
+    assert log_sums is not None
+    sinks = sinks if settings.needs[3] else None
+    if settings.is_own(layout):
+        return frame.backend.attention_bwd(dy, q, k, v, sinks, y, log_sums, layout.tiles, _rule(layout, settings))
+    tensors = _as_wide_as(q, dy), q, k, _as_wide_as(q, v), _as_wide_as(q, y), log_sums
+    dq, dk, dv = _flash_backward(*tensors, *_spans(layout, settings), seed, offset, **_options(layout, settings))
+    dsinks = None
+    if sinks is not None:
+        means = (dy.float() * y).sum(2).T
+        dsinks = -((sinks.float()[:, None] - log_sums).exp() * means).sum(1).to(sinks.dtype)
+    return dq, dk, dv[..., : v.shape[2]].contiguous(), dsinks
+
+
+def _flash_attention(
+    layout: Layout, settings: AttentionSettings, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> Sequence[Tensor]:
+    """With the sinks in its result and its log-sums, which are [heads, tokens], its backward needs no other change."""
+    arguments = q, k, _as_wide_as(q, v), *_spans(layout, settings), False
+    y, log_sums, seed, offset, _ = _flash_forward(*arguments, **_options(layout, settings))
+    y = y[..., : v.shape[2]].contiguous()
+    if sinks is not None:
+        column = sinks.float()[:, None]
+        y, log_sums = y.mul_((log_sums - column).sigmoid().T[..., None]), log_sums.logaddexp(column)
+    return y, log_sums, seed, offset
+
+
+def _as_wide_as(q: Tensor, x: Tensor) -> Tensor:
+    """FlashAttention takes heads of one width, so narrower values get zeros."""
+    return x if x.shape[2] == q.shape[2] else F.pad(x, (0, q.shape[2] - x.shape[2]))
+
+
+def _rule(layout: Layout, settings: AttentionSettings) -> ScoreRule:
+    return ScoreRule(settings.weighting.scale, settings.weighting.soft_cap, layout.window[0])
 
 
 def _spans(layout: Layout, settings: AttentionSettings) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from torch import Tensor
 COMPILES = NORM_SUMS_TERMS = False
 
 
-def has_attention(device: int, dtype: torch.dtype, width: int) -> bool:
+def has_attention(device: int, dtype: torch.dtype, width: int, has_flash: bool = False) -> bool:
     return False
 
 
