@@ -131,6 +131,19 @@ def compile_experts():
     grouped._zero(0, 4, (weights[0], index.int()), 64)
 
 
+def compile_gates_and_states():
+    triton_backend, x = kernels.load("triton"), torch.zeros(9, 32, 128, dtype=torch.bfloat16)
+    a, weight = x[..., 0], x[0, 0]
+    triton_backend.decay_gates_fwd(a, a, a[0], a[0])
+    triton_backend.decay_gates_bwd(a, a, a.float(), a, a[0], a[0], [True] * 4)
+    triton_backend.gated_norm_fwd(x, x, weight, 1e-6, "silu", x.dtype)
+    triton_backend.gated_norm_bwd(x, x, x, weight, 1e-6, "sigmoid", [True] * 3)
+    state, cu_seqlens = x[:2, :3], torch.tensor([0, 4, 9], dtype=torch.int32)
+    operands = x.new_zeros(128, 4), weight, cu_seqlens, state, "silu"
+    triton_backend.conv_fwd(x[:, 0], *operands, True)
+    triton_backend.conv_bwd(x[:, 0], x[:, 0], state, *operands, [True] * 4)
+
+
 def compile_four_bits():
     triton_backend, scales = kernels.load("triton"), torch.zeros(4096)
     format = Format((512, 1024), "nf4", 64, 256, torch.float16, None)
@@ -185,6 +198,7 @@ def main(name, cases="all"):
         jobs["the update"] = functools.partial(compile_update, everything)
     if everything:
         jobs["the options"] = compile_options
+        jobs["gates and the convolution's states"] = compile_gates_and_states
     for width in (64, 128, 256, 512) if everything and gpu.capability >= 80 else ():
         every_option = torch.zeros(2), ScoreRule(0.1, 50.0, 511)
         jobs[f"attention {width}"] = functools.partial(compile_attention, width, *every_option)
