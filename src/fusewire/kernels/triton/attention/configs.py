@@ -41,7 +41,7 @@ _HOPPER = {
     128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
     256: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 2, roles=2, least_teams=4)),
     # The copy engine's second try would spill registers here.
-    512: Tilings(_plain(64, 32, 8, 2), _plain(64, 16, 8, 3), _plain(64, 32, 8, 1, roles=2, least_teams=4)),
+    512: Tilings(_plain(64, 32, 8, 2), _plain(64, 32, 8, 1), _plain(64, 32, 8, 1, roles=2, least_teams=4)),
 }
 # Not timed. These fit in sm_86's 99 KiB of shared memory, and spill no registers there.
 _ELSEWHERE = {
