@@ -18,6 +18,7 @@ class Tiling(NamedTuple):
     # 2 if the keys' and the values' gradients do not fit in one program's registers.
     roles: int = 1
     most_registers: int | None = None
+    # Whether the copy engine loads the rows.
     is_described: bool = True
     # With fewer key heads than this, the longest sequence's programs would run on while the GPU is idle. Each key
     # head's query heads are then divided into teams, whose gradients are added up afterwards.
@@ -34,21 +35,23 @@ class Tilings(NamedTuple):
     keys: Tiling
 
 
-_plain = functools.partial(Tiling, is_described=False)
+_by_pointer = functools.partial(Tiling, is_described=False)
 # From a sweep on an H200. With 168 registers three programs share a processor; the rare second try would take more.
 _HOPPER = {
     64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3, most_registers=168)),
     128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
     256: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 2, roles=2, least_teams=4)),
     # The copy engine's second try would spill registers here.
-    512: Tilings(_plain(64, 32, 8, 2), _plain(64, 32, 8, 1), _plain(64, 32, 8, 1, roles=2, least_teams=4)),
+    512: Tilings(
+        _by_pointer(64, 32, 8, 2), _by_pointer(64, 32, 8, 1), _by_pointer(64, 32, 8, 1, roles=2, least_teams=4)
+    ),
 }
 # Not timed. These fit in sm_86's 99 KiB of shared memory, and spill no registers there.
 _ELSEWHERE = {
-    64: Tilings(_plain(64, 64, 4, 2), _plain(64, 32, 4, 2), _plain(64, 32, 4, 2)),
-    128: Tilings(_plain(64, 32, 4, 2), _plain(64, 32, 4, 2), _plain(64, 32, 8, 2)),
-    256: Tilings(_plain(64, 32, 8, 2), _plain(32, 32, 4, 2), _plain(32, 32, 8, 2)),
-    512: Tilings(_plain(32, 16, 4, 2), _plain(16, 16, 4, 2), _plain(16, 16, 4, 2, roles=2)),
+    64: Tilings(_by_pointer(64, 64, 4, 2), _by_pointer(64, 32, 4, 2), _by_pointer(64, 32, 4, 2)),
+    128: Tilings(_by_pointer(64, 32, 4, 2), _by_pointer(64, 32, 4, 2), _by_pointer(64, 32, 8, 2)),
+    256: Tilings(_by_pointer(64, 32, 8, 2), _by_pointer(32, 32, 4, 2), _by_pointer(32, 32, 8, 2)),
+    512: Tilings(_by_pointer(32, 16, 4, 2), _by_pointer(16, 16, 4, 2), _by_pointer(16, 16, 4, 2, roles=2)),
 }
 
 
@@ -57,7 +60,9 @@ def is_tuned_for(gpu: Gpu) -> bool:
 
 
 def tilings_for(gpu: Gpu, width: int) -> Tilings | None:
-    return _HOPPER.get(width) if is_tuned_for(gpu) else _ELSEWHERE.get(width) if gpu.capability >= 80 else None
+    if is_tuned_for(gpu):
+        return _HOPPER.get(width)
+    return _ELSEWHERE.get(width) if gpu.capability >= 80 else None
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,8 @@ class Config:
     warps: int
     roles: int
     teams: int
-    # Whether the copy engine loads the rows. Otherwise their strides are constants.
     is_described: bool
+    # Only loads by pointer need these.
     q_stride: int = 0
     k_stride: int = 0
     v_stride: int = 0

@@ -41,7 +41,7 @@ def has_attention(device: int, dtype: torch.dtype, width: int, has_flash: bool =
 
 def _problem(q: Tensor, k: Tensor, inputs: list[Tensor], rule: ScoreRule) -> _Problem:
     _, heads, width = q.shape
-    # A batch of short sequences has no window. Wide heads lose nothing by one, and so need no second compilation.
+    # A batch of short sequences has no window. Wide heads always take one, to spare a second compilation.
     has_window, strides = rule.window is not None or width > 128, tuple([x.stride(0) for x in inputs])
     return _Problem(q.get_device(), heads, k.shape[1], width, has_window, rule.soft_cap is not None, strides)
 
