@@ -2,6 +2,7 @@
 
 import pytest
 
+from fusewire.runtime import devices
 from tests.support import backends
 
 _SEQUENTIAL = ("causal_conv1d", "gated_delta_rule")
@@ -31,4 +32,6 @@ def pytest_itemcollected(item):
 def _expect_no_cpu_kernel(request):
     for name in {"backend", "kernels"} & set(request.fixturenames) if _is_sequential(request.node) else ():
         backend = request.getfixturevalue(name)
-        backend.has_kernels = backend.name == "triton"
+        # Before Ampere, the delta rule's products are the library's.
+        multiplies = request.node.callspec.params["spec"].name == "gated_delta_rule"
+        backend.has_kernels = backend.name == "triton" and (not multiplies or devices.gpu(0).has_fast_dot)

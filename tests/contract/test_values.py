@@ -49,7 +49,8 @@ def test_ordinary_shapes(spec, dtype, shape, backend):
     when=lambda spec, shape, interpreted: interpreted and spec.products and shape[0] == 130 and not is_sampled(spec)
 )
 def test_any_width(spec, shape, backend):
-    if spec.products and backend.interpreted and shape[1] > 1000:
+    is_recurrent = spec.name == "gated_delta_rule"
+    if (spec.products or is_recurrent) and backend.interpreted and shape[1] > 1000:
         pytest.skip("too many tiles for the interpreter")
     assert_within_tolerance(spec, spec.build(shape, torch.float32, backend.device), backend)
 
@@ -83,6 +84,8 @@ def test_random_shapes_and_strides(spec, backend, data):
     dtype = data.draw(st.sampled_from([torch.float32, torch.float16] + [torch.bfloat16] * (not backend.interpreted)))
     layouts = st.sampled_from(list(LAYOUTS))
     inputs = {name: laid_out(t, data.draw(layouts)) for name, t in spec.build(shape, dtype, backend.device).items()}
+    if spec.name == "gated_delta_rule":  # In float32, keys wider than 64 are left to the reference.
+        backend.has_kernels = backend.name == "triton" and (dtype is not torch.float32 or inputs["k"].shape[-1] <= 64)
     torch.manual_seed(0)
     grads = [laid_out(grad, data.draw(layouts)) for grad in grads_for(spec, inputs)]
     assert_within_tolerance(spec, inputs, backend, grads)
@@ -129,9 +132,9 @@ def test_same_bits_on_every_run(spec, backend):
 def test_non_finite_values_stay_in_their_row_and_reach_the_scaler(spec, value, backend):
     inputs = spec.build(SHAPE, torch.float16, backend.device)
     grads = grads_for(spec, inputs)
-    grads[0][(1, 2, 3)[: grads[0].ndim]] = value
+    (grads[0].flatten(2) if grads[0].ndim > 3 else grads[0])[(1, 2, 3)[: grads[0].ndim]] = value
     gradient = accuracy.evaluate(spec.fused, inputs, grads)[f"d {next(iter(inputs))}"]
-    next(iter(inputs.values())).data[1, 2, 3] = value
+    next(iter(inputs.values())).data.flatten(2)[1, 2, 3] = value
     output = accuracy.evaluate(spec.fused, inputs, None)["output 0"]
     if output.ndim == 0:  # A sum over all the rows.
         assert not gradient.isfinite().any()

@@ -26,6 +26,12 @@ from tests.support.gpus import OLDER
 
 # Narrow rows, rows that fill the registers, and rows cut into segments.
 SHAPES = (((600, 45, 3), 0, torch.float32), ((3, 8, 16384), 0, torch.bfloat16), ((2, 8, 50257), 0, torch.float16))
+# The widest keys that the kernels take in each dtype, and narrow ones.
+DELTA_RULE_SHAPES = (
+    ((1, 9, 4, 128), 0, torch.bfloat16),
+    ((1, 9, 4, 64), 0, torch.float32),
+    ((2, 9, 14), 0, torch.float16),
+)
 SAMPLED = (
     ("layer_norm", "rope", "linear.int8"),
     ("poly_norm.gated", "linear.fp8-all", "gelu_mlp", "linear_cross_entropy"),
@@ -77,6 +83,8 @@ def shapes_of(spec, turn):
     """All of an operator's shapes, or with a `turn` one."""
     shapes = [((2, 8, 5, 64), 0, torch.bfloat16), ((3, 5, 7), 0, torch.float32)] if spec.name == "rope" else SHAPES
     shapes = product_shapes(spec) if spec.products else shapes
+    if spec.name.startswith("gated_delta_rule"):
+        shapes = DELTA_RULE_SHAPES
     return shapes if turn is None else [shapes[turn % len(shapes)]]
 
 
@@ -189,6 +197,7 @@ def main(name, cases="all"):
         for turn, spec in enumerate(all_specs().values(), first_turn)
         if everything or spec.name in SAMPLED[place % 2] or (spec.name == "linear_gelu" and not gpu.has_fast_dot)
         if (has_fp8 or "fp8" not in spec.name) and (gpu.has_fast_dot or "int8" not in spec.name)
+        if gpu.has_fast_dot or not spec.name.startswith("gated_delta_rule")
         for shape, features, dtype in shapes_of(spec, None if everything else turn)
     }
     if everything or not place % 2 or name == "sm_90":

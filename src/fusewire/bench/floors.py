@@ -16,6 +16,9 @@ from fusewire.runtime import backends
 def elements_moved(case: Case, outputs: int) -> tuple[int, int]:
     """The elements that a row operator must read and write, forward and backward."""
     sizes = [math.prod(given.shape) for given in case.inputs.values() if not given.parameter]
+    if case.operator.startswith("gated_delta_rule"):  # Its result is as large as the values.
+        result = math.prod(case.inputs["v"].shape)
+        return sum(sizes) + result, 2 * sum(sizes) + result
     # A residual norm reads back only the sum, and writes one gradient for both addends.
     return sum(sizes) + outputs * sizes[0], (2 if outputs == 1 else 1) * sum(sizes) + outputs * sizes[0]
 

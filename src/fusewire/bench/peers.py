@@ -12,10 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewire.bench.case import Case
+from fusewire.bench.specs.delta_rule import as_one_row, packed_bounds
 from fusewire.bench.specs.linear_loss import labelled
 from fusewire.bench.specs.moe import routed
 
-PEERS = ("eager", "compile", "liger", "cublaslt", "torchao", "my_standard", "chunked", "onnxruntime", "transformers")
+PEERS = (
+    "eager",
+    "compile",
+    "liger",
+    "cublaslt",
+    "torchao",
+    "my_standard",
+    "chunked",
+    "onnxruntime",
+    "transformers",
+    "fla",
+)
 COMPILED_PEERS = ("compile", "torchao")
 # These compute in 8 bits by recipes of their own, so their error is reported and not judged.
 QUANTIZED_PEERS = ("torchao",)
@@ -29,6 +41,8 @@ def implementation(peer: str, case: Case, device: torch.device) -> Callable[...,
     is_mlp = "_mlp" in spec.name
     if peer == "eager":
         return spec.eager
+    if spec.name.startswith("gated_delta_rule"):  # `torch.compile` would unroll the loop over a sequence.
+        return _fla(spec.name.endswith("packed")) if peer == "fla" and on_gpu and _installed("fla") else None
     if spec.name.startswith("moe_mlp"):
         if peer == "liger" and on_gpu and _installed("liger_kernel"):
             return routed(_liger_experts(), spec.name.endswith("skewed"))
@@ -70,6 +84,18 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     call.__code__ = call.__code__.replace(co_name=f"case_{next(_compilations)}")
     # Tuning is never read back from disk, where a busy GPU may have left a poor choice.
     return torch.compile(call, dynamic=False, fullgraph=True, options={"autotune_local_cache": False})
+
+
+def _fla(is_packed: bool) -> Callable[..., Tensor]:
+    """flash-linear-attention. It keeps its tables of chunks for as long as it is given the same `cu_seqlens`."""
+    rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+
+    def call(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        inputs = [as_one_row(x) if is_packed else x for x in (q, k, v, g, beta)]
+        cu_seqlens = packed_bounds(*q.shape[:2], q.device) if is_packed else None
+        return rule(*inputs, use_qk_l2norm_in_kernel=True, cu_seqlens=cu_seqlens)[0].view(v.shape)
+
+    return call
 
 
 def _transformers_experts() -> Callable[..., Tensor]:

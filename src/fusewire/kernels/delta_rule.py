@@ -53,9 +53,9 @@ class DeltaRuleGradients(NamedTuple):
     initial_state: Tensor | None
 
 
-def count_slots(tokens: int, sequences: int) -> int:
-    """Room for the chunks of any sequences. Sequence `s` has the slots from `cu_seqlens[s] // CHUNK + s` on.
+def count_slots(tokens: int, sequences: int, chunk: int = CHUNK) -> int:
+    """Room for the chunks of any sequences. Sequence `s` has the slots from `cu_seqlens[s] // chunk + s` on.
 
     So each sequence finds its own without a sum over the others. Its last slot may hold no token.
     """
-    return tokens // CHUNK + sequences
+    return tokens // chunk + sequences

@@ -31,9 +31,9 @@ from fusewire.runtime.tensors import widened
 class _Slots(NamedTuple):
     """Where the chunks lie. A lane is a row of the batch, and its slots are worked through in order."""
 
-    # [lanes, slots, CHUNK]: the token at each place, or the number of tokens where there is none.
+    # [lanes, slots, chunk]: the token at each place, or the number of tokens where there is none.
     tokens: Tensor
-    # [tokens]: the place of each token.
+    # [tokens] or [batch, seq]: the place of each token.
     places: Tensor
     # [lanes, slots] each: a slot's sequence, and whether it is that sequence's first or last.
     sequences: Tensor
@@ -45,7 +45,7 @@ class _Slots(NamedTuple):
 
 
 class _Chunks(NamedTuple):
-    """All that does not depend on the state, as [lanes, slots, key heads, heads of each or 1, CHUNK, columns]."""
+    """All that does not depend on the state, as [lanes, slots, key heads, heads of each or 1, chunk, columns]."""
 
     # Normalised if that was asked for, and `q` scaled.
     q: Tensor
@@ -67,21 +67,21 @@ class _Chunks(NamedTuple):
 
 def _find_slots(v: Tensor, cu_seqlens: Tensor | None) -> _Slots:
     lanes, length = v.shape[0] if v.ndim == 4 else 1, v.shape[-3]
-    token = torch.arange(lanes * length, device=v.device)
+    token, chunk = torch.arange(lanes * length, device=v.device), max(1, min(CHUNK, length))
     if cu_seqlens is None:
-        slots = max(1, (length + CHUNK - 1) // CHUNK)
+        slots = max(1, (length + chunk - 1) // chunk)
         sequence = torch.arange(lanes + 1, device=v.device)
         bounds, firsts = sequence * length, sequence * slots
     else:
-        slots, bounds = count_slots(length, cu_seqlens.shape[0] - 1), cu_seqlens.long().contiguous()
-        firsts = bounds // CHUNK + torch.arange(bounds.shape[0], device=v.device)
+        slots, bounds = count_slots(length, cu_seqlens.shape[0] - 1, chunk), cu_seqlens.long().contiguous()
+        firsts = bounds // chunk + torch.arange(bounds.shape[0], device=v.device)
     slot = torch.arange(lanes * slots, device=v.device).view(lanes, slots)
     sequences = torch.searchsorted(firsts[1:], slot, right=True)
-    starts = bounds[sequences] + (slot - firsts[sequences]) * CHUNK
-    tokens = starts[..., None] + torch.arange(CHUNK, device=v.device)
+    starts = bounds[sequences] + (slot - firsts[sequences]) * chunk
+    tokens = starts[..., None] + torch.arange(chunk, device=v.device)
     tokens = torch.where(tokens < bounds[sequences + 1, None], tokens, lanes * length)
-    places = token + (firsts * CHUNK - bounds)[torch.searchsorted(bounds[1:], token, right=True)]
-    lasts = firsts[1:] - 1
+    places = token + (firsts * chunk - bounds)[torch.searchsorted(bounds[1:], token, right=True)]
+    places, lasts = places.view(v.shape[:-2]), firsts[1:] - 1
     return _Slots(tokens, places, sequences, slot == firsts[sequences], slot == lasts[sequences], firsts[:-1], lasts)
 
 
@@ -91,15 +91,14 @@ def _by_key_head(x: Tensor, dim: int, key_heads: int) -> Tensor:
 
 def _to_chunks(x: Tensor, slots: _Slots, key_heads: int, dtype: torch.dtype) -> Tensor:
     """Places without a token hold zeros, which leave the state as it is."""
-    rows = x.reshape(slots.places.shape[0], *x.shape[-2:])
+    rows = x.reshape(slots.places.numel(), *x.shape[-2:])
     rows = torch.cat([rows, rows.new_zeros((1, *rows.shape[1:]))])
     return _by_key_head(rows[slots.tokens].transpose(2, 3).to(dtype).contiguous(), 2, key_heads)
 
 
 def _to_tokens(chunks: Tensor, slots: _Slots, like: Tensor) -> Tensor:
-    lanes, count, key_heads, group, _, width = chunks.shape
-    rows = chunks.to(like.dtype).permute(0, 1, 4, 2, 3, 5).reshape(lanes * count * CHUNK, key_heads * group, width)
-    return rows.index_select(0, slots.places).view(like.shape)
+    rows = chunks.to(like.dtype).permute(0, 1, 4, 2, 3, 5)
+    return rows.reshape(slots.tokens.numel(), *like.shape[slots.places.ndim :]).contiguous()[slots.places]
 
 
 def _pick_states(states: list[Tensor], slots: Tensor) -> Tensor:
@@ -126,9 +125,9 @@ def _solve_chunks(
     q_factor, k_factor = scale * _norm_factor(q, normalize_qk), _norm_factor(k, normalize_qk)
     q, k = q * q_factor, k * k_factor
     # Each span is summed by itself. A difference of running sums would lose a weak decay that follows a strong one.
-    between = g.expand(*g.shape[:-1], CHUNK).tril(-1).cumsum(-2).exp().tril()
+    between = g.expand(*g.shape[:-1], g.shape[-2]).tril(-1).cumsum(-2).exp().tril()
     scores, overlaps = (q @ k.mT) * between, (k @ k.mT).tril(-1) * between
-    identity = torch.eye(CHUNK, dtype=dtype, device=v.device)
+    identity = torch.eye(g.shape[-2], dtype=dtype, device=v.device)
     inverse = torch.linalg.solve_triangular(overlaps * beta.mT, identity, upper=False, unitriangular=True)
     since_start, until_end = g.cumsum(-2).exp(), between[..., -1:, :].mT
     return _Chunks(q, k, q_factor, k_factor, v, beta, since_start, until_end, between, scores, overlaps, inverse)
