@@ -227,7 +227,7 @@ def test_a_state_carries_a_sequence_on_and_may_be_all_that_is_used(backend):
     assert_kernels_ran(backend)
 
 
-@slow_if_interpreted
+@pytest.mark.slow
 def test_compiles_with_bounds_and_states(backend):
     torch.compiler.reset()
     inputs = random_inputs((0, 3, 9), torch.float16, backend.device, state=True)
