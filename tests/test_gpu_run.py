@@ -14,7 +14,7 @@ from tests.support import gpu_choice, gpu_kernels, gpu_run, gpus
 from tests.support.gpu_choice import REAL
 
 H100 = devices.Gpu(90, 132, 32, 227 * 1024, has_descriptors=True)
-ROPE, ATTENTION = "triton.rowwise.rope_kernels.rope", "triton.attention.forward.attention"
+ROPE, ON_HOPPER = "triton.rowwise.rope_kernels.rope", "triton.gemm.grouped._zero_if_unused"
 
 
 @pytest.fixture
@@ -38,13 +38,13 @@ def test_a_kernel_that_no_run_launched_is_named(kernel, tmp_path):
 
 
 def test_an_older_gpu_need_not_launch_hoppers_kernels(tmp_path):
-    launched = {name for name in gpu_kernels.in_source() if not name.startswith("hopper")} - {ATTENTION}
+    launched = {name for name in gpu_kernels.in_source() if not name.startswith("hopper")} - {ON_HOPPER}
     assert faults(tmp_path, gpus.OLDER["sm_86"], real=launched) == []
 
 
 def test_a_run_that_leaves_its_gpus_paths_is_named(tmp_path):
-    found = faults(tmp_path, real=gpu_kernels.in_source(), sm_86=[ROPE, ATTENTION])
-    assert found == [f"launched as sm_86, which it does not serve: {ATTENTION}"]
+    found = faults(tmp_path, real=gpu_kernels.in_source(), sm_86=[ROPE, ON_HOPPER])
+    assert found == [f"launched as sm_86, which it does not serve: {ON_HOPPER}"]
 
 
 def test_a_launch_is_reported_by_its_name_in_the_source(triton_backend, monkeypatch):

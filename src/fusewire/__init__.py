@@ -1,6 +1,8 @@
 """Fused kernels that make PyTorch transformers train faster, in less memory."""
 
 from fusewire import amp, nn, optim
+from fusewire.ops.conv import causal_conv1d
+from fusewire.ops.delta_rule import gated_delta_rule
 from fusewire.ops.linear import gemm_fast_gelu, linear, linear_gelu
 from fusewire.ops.linear_loss import linear_cross_entropy
 from fusewire.ops.mlp import gelu_mlp, swiglu_mlp
@@ -19,7 +21,9 @@ __all__ = [
     "add_rms_norm",
     "amp",
     "backend",
+    "causal_conv1d",
     "explain",
+    "gated_delta_rule",
     "gelu_mlp",
     "gemm_fast_gelu",
     "layer_norm",

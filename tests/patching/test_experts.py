@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import peft
 import pytest
@@ -29,7 +30,9 @@ def layers_of(model):
 
 
 def fused_layers(model, batch):
-    return node_names(model(**batch).loss).count(NODE)
+    with mock.patch.object(moe, "route", side_effect=moe.route) as route:
+        model(**batch)
+    return route.call_count
 
 
 @pytest.mark.parametrize("family", EXPERTS)
@@ -84,7 +87,7 @@ def test_lora_on_the_experts_weights(is_patched_first):
 def test_in_16_bits_with_the_routing_held_fixed(family):
     """A router may break a near tie otherwise after any change in rounding. Apart from that, the usual rule holds."""
     (patched, plain), batch, choices = pair(family), models.tokens(), []
-    topk = torch.topk
+    topk, _ = torch.topk, fw.patch(patched, unpad=False)
 
     def recorded(*arguments, **options):
         choices.append((found := topk(*arguments, **options))[1])
@@ -98,7 +101,13 @@ def test_in_16_bits_with_the_routing_held_fixed(family):
 
     def in_16_bits(model):
         recalled = iter(choices)
-        return results(model.bfloat16(), lambda x, *_, **__: (x.gather(-1, index := next(recalled)), index))
+
+        def choose(x, *arguments, **options):
+            if len(x) != len(choices[0]):  # A block's trial of its code.
+                return topk(x, *arguments, **options)
+            return x.gather(-1, index := next(recalled)), index
+
+        return results(model.bfloat16(), choose)
 
     exact = results(plain.bfloat16().float(), recorded)
     assert choices
@@ -216,8 +225,8 @@ def test_padded_positions_go_to_no_expert(family, config, reentrant, routed_rows
     padding.assert_same_step(
         patched, plain, padding.batch(("11111111111", "00000001111", "11101110000"), kernels.device)
     )
-    assert routed_rows == [21] * (2 if reentrant is None else 4)
-    assert padding.did(patched, "unpad") == "the experts skipped 12 of 33 positions"
+    assert routed_rows == [128 if kernels.device == "cuda" else 24] * (2 if reentrant is None else 4)
+    assert padding.did(patched, "unpad") == "dropped 12 of 33 positions"
 
 
 @on_the_cpu
@@ -230,16 +239,27 @@ def test_two_forward_passes_each_keep_their_own_padding():
         for model in (patched, plain)
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-5)
-    assert padding.did(patched, "unpad").startswith("the experts skipped")
+    assert padding.did(patched, "unpad").startswith("dropped")
 
 
 @on_the_cpu
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_with_unpad_the_routers_loss_does_not_keep_the_padding(family, routed_rows):
+@pytest.mark.parametrize(("family", "unpad"), [("qwen3_moe", None), ("mixtral", True), ("gpt_oss", None)])
+def test_the_routers_loss_does_not_keep_the_padding(family, unpad, routed_rows):
     patched, plain = pair(family, output_router_logits=True, router_aux_loss_coef=1.0)
-    fw.patch(patched, unpad=True).gradient_checkpointing_enable()
+    fw.patch(patched, unpad=unpad).gradient_checkpointing_enable()
     padding.assert_same_step(patched, plain, padding.batch())
-    assert routed_rows == [22] * 4
+    assert routed_rows == [24] * 4
+
+
+@on_the_cpu
+def test_router_logits_that_are_read_show_every_position():
+    (patched, plain), batch, results = pair(), padding.batch(output_router_logits=True), []
+    for model in (plain, patched):
+        outputs = model(**batch)
+        assert model is plain or padding.did(patched, "unpad").startswith("dropped")
+        penalty = sum(logits.logsumexp(1).square().mean() for logits in outputs.router_logits)
+        results.append((penalty, torch.autograd.grad(outputs.loss + penalty, list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
 
 
 def _label_the_padding(model, batch):
@@ -250,7 +270,7 @@ def _label_the_padding(model, batch):
     ("change", "reason"),
     [
         (_label_the_padding, "a label is predicted from a padded position"),
-        (lambda model, batch: batch.update(output_router_logits=True), "kept any padding"),
+        (lambda model, batch: batch.update(output_router_logits=True, return_dict=False), "kept any padding"),
         (lambda model, batch: fw.patch(model, unpad=False), "unpad=False"),
         (lambda model, batch: model.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None), "layers.1"),
     ],

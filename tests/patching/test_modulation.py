@@ -110,7 +110,9 @@ def test_a_gate_after_the_norm(dtype, backend):
 @pytest.mark.filterwarnings("ignore:fusewire.patch fused nothing")
 @pytest.mark.parametrize("options", [{"gate_first": True}, {"activation": torch.sigmoid}])
 def test_other_gates_are_left(options):
-    assert "matched neither" in fw.explain(fw.patch(GatedNorm(**options))).left[""]
+    assert ("sigmoid gate" if torch.sigmoid in options.values() else "matched neither") in fw.explain(
+        fw.patch(GatedNorm(**options))
+    ).left[""]
 
 
 @pytest.mark.parametrize("is_gated", [False, True])

@@ -72,7 +72,7 @@ def test_a_block_is_two_nodes_around_its_attention(layout, qk_norms, kernels):
     assert [name for name in names if "ScaledDotProduct" not in name] == [SEGMENT] * 2
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "olmo2", "bert"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "olmo2", "bert"])
 def test_each_layer_of_a_model_adds_two_nodes(family, fastest):
     def count(layers):
         model = fw.patch(models.language_model(family, num_hidden_layers=layers).to(fastest.device))

@@ -143,4 +143,4 @@ def test_other_variants_run_pefts_code_and_are_reported(variant, fastest):
     patched, plain = twins(model, fastest.device)
     assert_same_step(patched, plain, padding.batch(device=fastest.device))
     assert "runs PEFT's code" in fw.explain(patched).left[MLP]
-    assert "runs PEFT's code" in did(patched, "unpad")
+    assert did(patched, "unpad").startswith("dropped")

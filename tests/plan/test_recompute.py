@@ -62,7 +62,9 @@ def test_the_models_own_checkpointing_skips_the_last_product(padded, reentrant, 
 
 
 def test_blocks_that_cannot_run_as_one_node_still_checkpoint(fastest):
-    plain = models.language_model("granite")
+    plain = models.language_model("llama")
+    for block in plain.model.layers:
+        block.mlp.act_fn.register_forward_hook(lambda *arguments: None)
     plain.gradient_checkpointing_enable()
     patched, plain = twins(plain, fastest.device, recompute="auto")
     assert_same_step(patched, plain, inputs := padding.batch(device=fastest.device))

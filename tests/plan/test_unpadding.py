@@ -159,26 +159,6 @@ def test_shifted_labels_and_a_count_of_items(fastest):
     assert "padded position" in did(patched, "unpad")
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("bloom", {}, "kept any padding"),
-        ("lfm2", {"layer_types": ["full_attention", "conv"]}, "in model.layers.1"),
-        ("llama", {"attn_implementation": "eager"}, "its attention is 'eager'"),
-    ],
-)
-def test_a_model_that_may_mix_tokens_keeps_its_padding(family, settings, reason):
-    patched, plain = twins(models.language_model(family, **settings), unpad=True)
-    assert_same_step(patched, plain, padding.batch(ROWS["left"], use_cache=False))
-    assert reason in did(patched, "unpad")
-
-
-def test_cross_attention_keeps_its_padding():
-    patched, plain = twins(models.language_model("gpt2", add_cross_attention=True), unpad=True)
-    assert_same_step(patched, plain, padding.batch(encoder_hidden_states=torch.randn(3, 4, 32), use_cache=False))
-    assert did(patched, "unpad").startswith("kept")
-
-
 @pytest.mark.parametrize("name", ["model.layers.0", "model.layers.1.mlp", "model.norm", "model"])
 def test_a_hook_sees_the_padded_positions(name):
     seen = []

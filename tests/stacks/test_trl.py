@@ -74,7 +74,7 @@ def test_sft_on_padded_rows(settings, trainers):
 def test_sft_skips_the_experts_padding_under_the_auxiliary_loss(family, trainers):
     run = assert_trains_alike(trainers("SFT", COMPLETIONS, family=family, router_aux_loss_coef=1.0))
     assert run.logs[0]["aux_loss"] > 0
-    assert any(report.last_step["unpad"].startswith("the experts skipped") for report in run.reports), run.reports[-1]
+    assert any(report.last_step["unpad"].startswith("dropped") for report in run.reports), run.reports[-1]
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA])

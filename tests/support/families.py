@@ -41,11 +41,40 @@ EXPERTS = {
     "gpt_oss": _CHOICES | {"num_local_experts": 4, "sliding_window": 4},
 }
 _GEMMA4 = {"vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 4}
+SETTINGS = EXPERTS | {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN | {"shared_expert_intermediate_size": 16},
+    "olmo_hybrid": _DELTA_NET | {"pad_token_id": 0, "eos_token_id": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": _MAMBA
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16},
+    "granite": {"residual_multiplier": 0.4},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+}
 _TOKEN_IDS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
 
 
+def language_model(family, **config):
+    return models.language_model(family, initializer_range=0.2, **SETTINGS.get(family, {}) | config)
+
+
 def _language_model(family, **config):
-    return models.language_model(family, initializer_range=0.2, **EXPERTS.get(family, {}) | config), models.tokens()
+    return language_model(family, **config), models.tokens()
 
 
 def _t5():
@@ -109,7 +138,14 @@ def _from_config(name, family, **config):
 FAMILIES = {
     **_from_config("Llama", "llama"),
     **_from_config("Qwen3", "qwen3"),
-    **_from_config("Gemma 4", "gemma4_text", **_GEMMA4),
+    **_from_config("Gemma 4", "gemma4_text"),
+    **_from_config("Gemma 2", "gemma2"),
+    **_from_config("Qwen3.5", "qwen3_5_text"),
+    **_from_config("Qwen3.5-MoE", "qwen3_5_moe_text"),
+    **_from_config("OLMo Hybrid", "olmo_hybrid"),
+    **_from_config("LFM2", "lfm2"),
+    **_from_config("Granite", "granite"),
+    **_from_config("Granite 4 Hybrid", "granitemoehybrid"),
     **_from_config("Phi-3", "phi3"),
     **_from_config("GLM-4", "glm4"),
     **_from_config("Cohere", "cohere"),

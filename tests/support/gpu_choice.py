@@ -44,8 +44,12 @@ _CHOICE = {
     "kernels/triton/test_attention.py": {
         "ragged_sequences[torch.bfloat16-1-1-128-*]": _REAL,
         "a_value_that_is_not_finite_*": _REAL,
+        "wide_heads_windows_caps_and_sinks[this GPU-torch.bfloat16-*]": _REAL,
+        "a_graph_gives_the_same_bits_*": _REAL,
         "a_padded_batch_in_a_patched_model[*-llama-{'head_dim': 64}-True]": _REAL,
     },
+    "kernels/triton/test_gates.py": {"ordinary_shapes[*-float16]": _ALL},
+    "ops/test_conv.py": {"packed_sequences_with_states[*-4-silu]": _ALL, "a_graph_is_replayed_*": _REAL},
     "ops/test_moe.py": {
         "any_routing[*]": _ALL,
         "in_8_bits_each_expert_is_a_layer[*-fp8-all]": _REAL,
@@ -57,6 +61,8 @@ _CHOICE = {
     "optim/test_clipping.py": {"as_torch[*]": _REAL},
     "patching/test_experts.py": {"padded_rows_checkpointing_and_the_routers_loss[*-qwen3_moe]": _REAL},
     "patching/test_modulation.py": {"a_scale_and_a_shift_for_each_sample[*-RMSNorm-*]": _REAL},
+    "plan/test_attention_kinds.py": {"flash_attentions_packed_row[True]": _REAL},
+    "plan/test_attention_step.py": {"flash_attention_takes_*": _REAL, "the_back_ends_own_kernels*": _TO_86},
     "plan/test_autocast.py": {"weights_norms_and_gradients[gpt2-gradient-None]": _ALL},
     "plan/test_four_bit.py": {
         "one_pass_gives_what_two_would[*-nf4-True-None]": _TO_86,
@@ -77,7 +83,14 @@ _CHOICE = {
         "float32_adapters_on_a_16_bit_base[*]": _ALL,
         "a_reference_pass_*": _REAL,
     },
+    "plan/test_mixed_blocks.py": {
+        "they_are_replayed[*]": _TO_86,
+        "under_autocast_*": _REAL,
+        "under_autocast_*[qwen3_5_text]": _OLDER,
+        "a_mixer_gets_*[bloom-*]": _REAL,
+    },
     "plan/test_recompute.py": {"*": _REAL, "every_level_gives_the_same_gradients[lora-None-*]": _OLDER},
+    "plan/test_recurrences.py": {"packed_sequences_*[qwen3_5_text-True]": _REAL},
     "plan/test_second_passes.py": {"another_flash_attention_*": _REAL},
     "plan/test_spans.py": {"*": _REAL},
     "plan/test_unpadding.py": {

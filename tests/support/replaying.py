@@ -7,7 +7,7 @@ import torch
 
 import fusewire as fw
 from fusewire.patching import state
-from tests.support import gpus, models, padding
+from tests.support import families, gpus, models, padding
 from tests.support import graphs as emulation
 
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -24,7 +24,9 @@ def replays(monkeypatch, fastest):
 
 def pair(family="llama", lora=None, checkpoints=False, precision=None, **settings):
     """A model with graphs, and one without."""
-    model = models.language_model(family, use_cache=False, **settings).to(DEVICE, DTYPE)
+    model = models.language_model(family, use_cache=False, **families.SETTINGS.get(family, {}) | settings).to(
+        DEVICE, DTYPE
+    )
     if checkpoints:
         model.gradient_checkpointing_enable()
     model = model if lora is None else padding.with_lora(model, **lora)

@@ -6,13 +6,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fusewire.kernels.attention import Attention
 from fusewire.kernels.experts import Gate, Route
 from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.kernels.operands import Gradients, Operand, QuantizedTensor
 from fusewire.runtime.tensors import Tensors
 
 
-class Backend(Protocol):
+class Backend(Attention, Protocol):
     """A `format` is an 8-bit dtype. A `kind` is "identity", "gelu", "gelu_tanh", "quick_gelu" or "silu"."""
 
     NAME: str
@@ -27,6 +28,15 @@ class Backend(Protocol):
     poly_norm_bwd: Callable[..., Tensors]
     rope_fwd: Callable[..., tuple[Tensor, Tensor]]
     rope_bwd: Callable[..., tuple[Tensor, Tensor]]
+    # A gated delta net's parts. The modules of these names in `kernels.torch` have the arguments and results.
+    conv_fwd: Callable[..., Any]
+    conv_bwd: Callable[..., Any]
+    decay_gates_fwd: Callable[..., Any]
+    decay_gates_bwd: Callable[..., Any]
+    delta_rule_fwd: Callable[..., Any]
+    delta_rule_bwd: Callable[..., Any]
+    gated_norm_fwd: Callable[..., Any]
+    gated_norm_bwd: Callable[..., Any]
     # The passes of the loss.
     softmax: Callable[..., Tensor]
     scaled: Callable[[Tensor, Tensor, torch.dtype], Tensor]
@@ -42,16 +52,6 @@ class Backend(Protocol):
 
     def can_quantize(self, width: int, inner: int) -> bool:
         """Whether `norm_fwd` takes `copies`, to which it writes its result in a narrower dtype and in 8 bits."""
-
-    def has_attention(self, device: int, dtype: torch.dtype, width: int) -> bool:
-        """Whether the next two functions exist, and serve heads of this width."""
-
-    def attention_fwd(self, q: Tensor, k: Tensor, v: Tensor, tiles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """Causal attention over [tokens, heads, width] in the sequences of `tiles_of`, and its softmax's log-sums."""
-
-    def attention_bwd(
-        self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, tiles: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def serves_lora_b(self, dy: Tensor, lora_b: Tensor) -> bool:
         """Whether the next function exists, and pays for these tensors."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from fusewire.patching import state, survey
+from fusewire.patching import first_steps, state, survey
 from fusewire.patching.report import Report, report_on
 from fusewire.quant import recipe
 
@@ -51,6 +51,7 @@ def patch(
         raise ValueError(f"recompute must be None or 'auto', got {recompute!r}")
     patterns = _patterns(model, skip)
     survey.survey(model, state.Options(precision, fuse_loss, patterns, quantize_small, unpad, graphs, recompute))
+    first_steps.start_over(model)
 
     states = [state.of(module) for module in model.modules()]
     if not any(fusion.label for own in states for fusion in own.fusions.values()):
@@ -70,7 +71,7 @@ def unpatch(model: Model) -> Model:
 
 
 def explain(model: nn.Module) -> Report:
-    """A printable report: what is fused, what was left and why, and what did not run in the last step."""
+    """A printable report: a verdict on the last step, then what is fused, what was left and why, and what did not run."""
     _check_model(model)
     for module in list(model.modules()):
         survey.catch_up(module)

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from fusewire.patching import state, unpadding
+from fusewire.patching.batch_layouts import Layouts, callers_mask, packing_positions
 from fusewire.patching.decision import NOT_NEEDED, Cause, Decision, Refusal
 from fusewire.patching.match import libraries, sharding
-from fusewire.patching.rewrite.packed import Given
+from fusewire.patching.match.attentions import MaskKind
+from fusewire.patching.rewrite.packed import Given, Traits, Whole
 from fusewire.patching.stack_batch import Batch, is_plain_batch
 from fusewire.patching.stack_blocks import Planned
 from fusewire.plan import limits, recompute, segment
@@ -21,53 +23,86 @@ class Lead(NamedTuple):
     """What is known of a call at its first block."""
 
     owner: Any
+    keywords: dict[str, Any]
     plans: list[Planned | Refusal]
     # The first block that can run whole, and what it is given.
     planned: Any
     given: Given
     checkpointed: list[nn.Module]
-    makes_masks: bool
+    # Why the padding must stay, if a trial has shown that.
+    why_padded: str | None
+
+    @property
+    def wholes(self) -> list[Whole]:
+        return [plan.whole for plan in self.plans if isinstance(plan, Planned)]
+
+    @property
+    def has_full_rows(self) -> bool:
+        """As far as that shows without a look at any tensor's values."""
+        masking, keywords = self.given.masking, self.keywords
+        others = [masking.mask, masking.cu_seqlens, masking.seq_idx]
+        if masking.kind in (MaskKind.RECURRENT, MaskKind.NONE):
+            others.append(packing_positions(keywords))
+        if masking.kind is MaskKind.NONE:
+            others.append(callers_mask(keywords))
+        return all(each is None for each in others)
 
 
 def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
-    (hidden, _, mask, causal, cache, _), scoring = lead.given, unpadding.current.scoring
-    refusals = [plan for plan in lead.plans if isinstance(plan, Refusal)]
-    # A block that mixes tokens in another way would read the zeros that the others leave.
-    mixing = next((each for each in refusals if each.cause is Cause.OBSTACLE or not lead.makes_masks), None)
-    if lead.planned is None and (mixing or mask is None):
-        return Decision(mixing or refusals[0]), Batch()
-    if not is_plain_batch(hidden):
-        return Decision(Refusal("its hidden states are not a plain batch on a GPU or the CPU")), Batch()
-    # A checkpoint withholds the cache from its block. Only the later releases do not when there are no gradients.
-    withholds = [torch.is_grad_enabled() or libraries.checkpoints_in_call(type(b)) for b in lead.checkpointed[:1]]
-    if cache is not None and (any(withholds) or not _is_fresh(cache)):
-        return Decision(Refusal("it is given a cache that is not a new, plain one")), Batch()
+    hidden, scoring, wholes = lead.given.hidden, unpadding.current.scoring, lead.wholes
+    traits = {whole.traits for whole in wholes}
+    # A block that is not known to keep its tokens apart might read the zeros that the others leave.
+    mixing = next((plan for plan in lead.plans if isinstance(plan, Refusal)), None)
+    if (refusal := mixing if lead.planned is None else _why_not_whole(lead, traits)) is not None:
+        return Decision(refusal), Batch(Layouts(lead.keywords))
 
-    most, whole = limits.Limits(), lead.planned and lead.planned.whole
-    if whole is not None:
-        most = limits.limits_of(hidden, whole.multiplications, whole.has_adapters, mask is None)
-    graphs = _why_launched(lead, options)
-    scored = None if options.unpad or scoring is None else scoring.scored
-    batch = Batch(
-        most.small if graphs or mask is None else most.replayed,
-        mixing.reason if mixing else _why_padded(lead, options),
-        scored,
+    multiplications = max(sum(whole.multiplications for whole in wholes) // len(wholes), 1)
+    has_full_rows, graphs = lead.has_full_rows, _why_launched(lead, options)
+    most = limits.limits_of(hidden, multiplications, lead.planned.whole.has_adapters, has_full_rows)
+    why_read = None if mixing or lead.why_padded else _why_padded(lead, options)
+    layouts = Layouts(
+        lead.keywords,
+        most.small if graphs or has_full_rows else most.replayed,
+        mixing.reason if mixing else lead.why_padded or why_read,
+        None if options.unpad or scoring is None else scoring.scored,
+        max(each.padding for each in traits),
     )
-    if isinstance(layout := batch.layout(hidden, mask, bool(causal)), str):
-        return Decision(Refusal(layout)), batch
-    unpad = None if mask is None or batch.why_padded is None else Refusal(batch.why_padded)
+    batch, cause = Batch(layouts), Cause.MIGHT_BE_READ if why_read else Cause.OBSTACLE
+    if isinstance(layout := layouts.of(hidden, lead.given.masking), str):
+        return Decision(Refusal(layout, cause if layout == why_read else Cause.OBSTACLE)), batch
+    unpad = None if has_full_rows or layouts.why_padded is None else Refusal(layouts.why_padded, cause)
     graphs = graphs or unpad or (NOT_NEEDED if layout.real > most.replayed else None)
-    if layout.rows is None and graphs and not (lead.checkpointed or options.recompute):
+    gains = lead.checkpointed or options.recompute or any(each.has_recurrence for each in traits)
+    if layout.rows is None and graphs and not gains:
         return Decision(NOT_NEEDED, unpad, graphs), batch
     avoids_8_bits = not segment.mode.quantizes or (layout.real <= most.small and not options.quantize_small)
     checkpointed = set(lead.checkpointed)
     levels = [Level.ATTENTION if getattr(plan, "block", None) in checkpointed else Level.NOTHING for plan in lead.plans]
     decision = Decision(None, unpad, graphs, layout.batch * layout.length, layout.real, avoids_8_bits, tuple(levels))
-    if options.recompute == "auto" and torch.is_grad_enabled() and lead.planned is not None:
+    if options.recompute == "auto" and torch.is_grad_enabled():
         prepared = batch.prepared(lead.planned, lead.given, Level.NOTHING, decision, [])
-        if not isinstance(prepared, str):
+        if any(each.mixers for each in traits):  # What those keep is not known.
+            decision = replace(decision, levels=(Level.ATTENTION,) * len(levels))
+        elif not isinstance(prepared, str):
             decision = replace(decision, levels=_levels_that_fit(lead, prepared.block.stage.bound.bytes_kept))
     return decision, batch
+
+
+def _why_not_whole(lead: Lead, traits: set[Traits]) -> Refusal | None:
+    if not is_plain_batch(lead.given.hidden):
+        return Refusal("its hidden states are not a plain batch on a GPU or the CPU")
+    if not any(whole.multiplications or whole.has_children_by_token for whole in lead.wholes):
+        return Refusal("all its products lie in children that mix tokens, and run their own code")
+    if (cache := lead.given.cache) is None:
+        return None
+    # A checkpoint withholds the cache from its block. Only the later releases do not when there are no gradients.
+    withholds = [torch.is_grad_enabled() or libraries.checkpoints_in_call(type(b)) for b in lead.checkpointed[:1]]
+    if any(withholds) or not _is_fresh(cache):
+        return Refusal("it is given a cache that is not a new, plain one")
+    scoring = unpadding.current.scoring
+    if any(each.skips_cache for each in traits) and not (scoring is not None and scoring.can_put_off_the_cache()):
+        return Refusal("only the model's own code can fill its cache; use_cache=False does without one")
+    return None
 
 
 def _why_padded(lead: Lead, options: state.Options) -> str | None:
@@ -75,7 +110,7 @@ def _why_padded(lead: Lead, options: state.Options) -> str | None:
         return None if options.unpad else "unpad=False"
     if (scoring := unpadding.current.scoring) is None:
         return "the loss is neither fused nor TRL's, so the caller may read it; unpad=True drops it anyway"
-    if lead.given.cache is not None and not scoring.completes_cache:
+    if lead.given.cache is not None and not scoring.completes_outputs:
         return "the model makes a cache, which would show the padded positions; use_cache=False does without it"
     return scoring.refusal(lead.owner, state.of(lead.owner).fusions["forward"].blocks.modules)
 
@@ -85,7 +120,7 @@ def _why_launched(lead: Lead, options: state.Options) -> Refusal | None:
         return Refusal("graphs=False")
     if backends.choose(lead.given.hidden) == "reference" or torch.is_inference_mode_enabled():
         return Refusal("neither the reference back end nor inference mode is captured")
-    if lead.planned is not None and sharding.moves_weights(lead.planned.block):
+    if sharding.moves_weights(lead.planned.block):
         return Refusal("FSDP or ZeRO-3 moves the weights in every step")
     return None
 
@@ -111,4 +146,10 @@ def _bytes_of_missing_gradients(model: nn.Module) -> int:
 def _is_fresh(cache: Any) -> bool:
     """The cache that a model makes for itself unless it is told `use_cache=False`."""
     is_plain = type(cache).__name__ == "DynamicCache" and not cache.offloading
-    return is_plain and not any(getattr(layer, "is_initialized", True) for layer in cache.layers)
+    return is_plain and not any(map(_holds_tensors, cache.layers))
+
+
+def _holds_tensors(layer: Any) -> bool:
+    """A recurrent layer keeps its states in dictionaries."""
+    values = [item for value in vars(layer).values() for item in (value.values() if type(value) is dict else [value])]
+    return any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in values)

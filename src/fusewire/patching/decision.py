@@ -15,8 +15,9 @@ class Cause(enum.Enum):
     OBSTACLE = enum.auto()
     # There is nothing to gain.
     NOT_NEEDED = enum.auto()
-    # The block is known to treat each token on its own outside its attention, but its router is in no step.
-    ONLY_EXPERTS = enum.auto()
+    # Only the caller can tell that nobody reads the padded positions.
+    MIGHT_BE_READ = enum.auto()
+    OLD_LIBRARY = enum.auto()
 
 
 class Refusal(NamedTuple):
@@ -54,17 +55,33 @@ class Outcome:
     levels: Counter[Level | None] = field(default_factory=Counter)
     graphs: Counter[str] = field(default_factory=Counter)
     why_launched: str | None = None
+    # The children that ran their own code in the batch's shape, and whether packed sequences were kept apart unasked.
+    mixers: dict[str, None] = field(default_factory=dict)
+    stops_leaks: bool = False
     # For each block that ran its usual plan, why.
     refusals: list[Refusal] = field(default_factory=list)
 
+    @property
+    def obstacles(self) -> list[Refusal]:
+        return [each for each in self.refusals if each.cause is not Cause.NOT_NEEDED]
+
+    @property
+    def has_dropped(self) -> bool:
+        return self.decision.real < self.decision.positions
+
+    @property
+    def why_padded(self) -> Refusal | None:
+        return self.decision.unpad or next(iter(self.obstacles), None)
+
     def described(self) -> dict[str, str]:
-        decision, refusals = self.decision, [each for each in self.refusals if each.cause is not Cause.NOT_NEEDED]
-        if decision.real < decision.positions:
-            verb = "the experts skipped" if refusals and refusals[0].cause is Cause.ONLY_EXPERTS else "dropped"
-            unpad = f"{verb} {decision.positions - decision.real} of {decision.positions} positions"
+        decision, refusals = self.decision, self.obstacles
+        if self.has_dropped:
+            unpad = f"dropped {decision.positions - decision.real} of {decision.positions} positions"
+            unpad += f", but not in {' and '.join(self.mixers)}" * bool(self.mixers)
         else:
-            kept = decision.unpad or next(iter(refusals), None)
+            kept = self.why_padded
             unpad = f"kept any padding: {kept.reason}" if kept else "found no padding"
+        unpad += "; unlike the model's own code, no recurrent state crosses to the next sequence" * self.stops_leaks
 
         graphs = ", ".join(f"{verb} {count} blocks" for verb, count in self.graphs.items())
         if not graphs:

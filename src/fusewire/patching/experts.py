@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from fusewire.kernels.experts import Gate
 from fusewire.ops.moe import mixture
-from fusewire.patching import expert_padding, quantizing
+from fusewire.patching import quantizing
 from fusewire.patching.match import experts, layers
 from fusewire.patching.planned import MOST_NEW_PLANS
 from fusewire.patching.state import Fusion, State
-from fusewire.runtime import autocast, backends, second_pass
+from fusewire.plan.experts_step import routed
+from fusewire.runtime import backends, second_pass
 from fusewire.runtime.guards import is_plain, needs_formula
 from fusewire.runtime.internals import checkpoints_selectively
 
@@ -68,21 +69,13 @@ class ExpertsFusion(Fusion):
         if x.ndim != 2 or first.ndim != 3 or second.shape != (len(first), x.shape[1], first.shape[1] // 2):
             return "its input is not a matrix, or its experts change its width"
         choices = len(x) // max(len(first), 1) if is_dense else given[1].numel()
-        precision = quantizing.for_experts(module, choices // max(len(first), 1))
+        is_worth_it = choices // max(len(first), 1) >= quantizing.least_expert_rows(module)
+        precision = layers.precision_of(module) if is_worth_it else None
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             self.avoided_8_bits = precision != layers.precision_of(module)
         if is_dense:
             return _on_chosen_rows(x, first, second, gate, precision)
-        return _routed(given, [first, second, *weights[2:]], gate, precision)
-
-
-def _routed(given: tuple[Any, ...], weights: list[Any], gate: Gate, precision: str | None) -> Tensor:
-    """As in transformers, the products run in the weights' dtype whatever autocast says."""
-    (x, index, weight), (first, second, *biases) = given, weights
-    b_first, b_second = biases or (None, None)
-    index = expert_padding.without_padding(index)
-    with autocast.disabled(x):
-        return mixture(x.to(first.dtype), index, weight, first, second, b_first, b_second, gate, precision).to(x.dtype)
+        return routed(given, [first, second, *weights[2:]], gate, precision)
 
 
 def _on_chosen_rows(x: Tensor, first: Tensor, second: Tensor, gate: Gate, precision: str | None) -> Tensor:

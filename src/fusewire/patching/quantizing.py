@@ -10,7 +10,7 @@ from torch import nn
 
 from fusewire.kernels.four_bit import expand
 from fusewire.patching.match import four_bit
-from fusewire.patching.match.layers import features_of, precision_of
+from fusewire.patching.match.layers import features_of
 from fusewire.patching.match.sharding import shape_of
 from fusewire.patching.state import State, of
 from fusewire.runtime.guards import PLAIN_TYPES
@@ -113,6 +113,6 @@ def decide_experts(layer: nn.Module, own: State) -> None:
             own.left = "its experts are too small to gain from 8 bits, so they stay in 16"
 
 
-def for_experts(layer: nn.Module, rows_each: int) -> str | None:
-    """The precision of one call."""
-    return precision_of(layer) if rows_each >= _LEAST_EXPERT_ROWS or of(layer).options.quantize_small else None
+def least_expert_rows(layer: nn.Module) -> int:
+    """With fewer rows for each expert, a call stays in 16 bits."""
+    return 0 if of(layer).options.quantize_small else _LEAST_EXPERT_ROWS

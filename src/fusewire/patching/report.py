@@ -7,11 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from fusewire.patching import state
+from fusewire.patching import state, verdict
+from fusewire.patching.decision import Refusal
 from fusewire.patching.match import layers, norms, sharding
 from fusewire.patching.planned import BlockFusion, PlanFusion
 from fusewire.patching.stack import StackFusion
 from fusewire.runtime import backends
+
+_NO_STACK = Refusal("the patch covers no module with a transformers config and one list of repeated blocks")
+_IDLE_STACK = Refusal("its blocks have not run in training mode, outside torch.compile and DataParallel")
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,6 +23,7 @@ class Report:
     """The first three fields map module names to a fusion's label or a reason.
 
     `last_step` says what "unpad", "graphs" and "recompute" did in the last forward pass in training mode.
+    `verdict` has the lines that the printed report opens with.
     """
 
     fused: dict[str, str]
@@ -26,16 +31,16 @@ class Report:
     stepped_aside: dict[str, str]
     backends: dict[str, str]
     last_step: dict[str, str] = field(default_factory=dict)
+    verdict: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         if not self.fused and not self.left:
             return "Nothing is fused: fusewire.patch has not been applied to this model, or found nothing."
-        lines = [f"On {device}: {backend}" for device, backend in self.backends.items()]
+        lines = [*self.verdict, *(f"On {device}: {backend}" for device, backend in self.backends.items()), ""]
         sections = (
             ("Fused", self.fused),
             ("Left alone", self.left),
             ("Stepped aside in the last step", self.stepped_aside),
-            ("Padding, graphs and recomputation", self.last_step),
         )
         for title, entries in sections:
             if entries:
@@ -61,7 +66,18 @@ def _below(name: str, path: str) -> str:
 
 
 def report_on(model: nn.Module) -> Report:
+    devices = sorted({parameter.device.type for parameter in model.parameters()} - {"meta"})
+    described = {device: backends.describe(device) for device in devices}
+    if (step := step_of(model)) is None:
+        return Report({}, {}, {}, described)
+    return Report(step.fused, step.left, step.stepped_aside, described, step.described(), verdict.lines(step))
+
+
+def step_of(model: nn.Module) -> verdict.Step | None:
+    """None if no part of the model is patched."""
     modules = {name: module for name, module in model.named_modules() if state.of(module) is not None}
+    if not modules:
+        return None
     states = {name: state.of(module) for name, module in modules.items()}
     fusions = {name: own.fusions["forward"] for name, own in states.items() if "forward" in own.fusions}
     last_step = max((fusion.last_step for fusion in fusions.values()), default=0)
@@ -111,17 +127,16 @@ def report_on(model: nn.Module) -> Report:
         name: states[name].left or _why_left(module, states[name]) * (module not in members)
         for name, module in modules.items()
     }
-    devices = sorted({parameter.device.type for parameter in model.parameters()} - {"meta"})
-    described = {device: backends.describe(device) for device in devices}
-    outcomes = {name: stack.outcome.described() for name, stack in stacks.items() if stack.outcome}
-    return Report(fused, {name: why for name, why in left.items() if why}, stepped_aside, described, _joined(outcomes))
-
-
-def _joined(stacks: dict[str, dict[str, str]]) -> dict[str, str]:
-    return {
-        option: "; ".join(f"{name}: " * (len(stacks) > 1) + outcome[option] for name, outcome in stacks.items())
-        for option in next(iter(stacks.values()), ())
-    }
+    return verdict.Step(
+        options=next(iter(states.values())).options,
+        has_run=last_step > 0,
+        stacks={name: stack.outcome for name, stack in stacks.items() if stack.outcome},
+        why_no_stacks=_IDLE_STACK if any(isinstance(each, StackFusion) for each in fusions.values()) else _NO_STACK,
+        fused=fused,
+        left={name: why for name, why in left.items() if why},
+        stepped_aside=stepped_aside,
+        in_8_bits={name: stepped_aside.get(name) for name, own in states.items() if own.precision},
+    )
 
 
 def _label(module: nn.Module, fusion: state.Fusion, steps: Any) -> str:

@@ -1,6 +1,9 @@
 """The fusion on the module whose forward calls a stack of repeated blocks."""
 
+import ast
+import functools
 import threading
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fusewire.patching import planned, state
 from fusewire.patching.decision import Outcome
 from fusewire.patching.match import layers, libraries
+from fusewire.patching.match.source import forwarded_call
 from fusewire.patching.stack_blocks import Blocks
 from fusewire.patching.stack_call import StackCall
 from fusewire.patching.state import Fusion
@@ -20,6 +24,8 @@ from fusewire.runtime.devices import is_capturing
 from fusewire.runtime.graphs import Graphs
 from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import dispatch_modes, saved_tensor_hooks
+
+_REENTRANT = "use_reentrant"
 
 
 class StackFusion(Fusion):
@@ -79,6 +85,21 @@ def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:
     if not torch.backends.cuda.flash_sdp_enabled():
         return "FlashAttention has been switched off"
     functions = {block._gradient_checkpointing_func for block in checkpointed if options.recompute is None}
-    if any(getattr(f, "func", None) is not checkpoint or f.keywords.keys() - {"use_reentrant"} for f in functions):
+    if not all(map(_is_torchs_checkpoint, functions)):
         return "the model checkpoints with a function or with settings of its own"
     return None
+
+
+def _is_torchs_checkpoint(function: Any) -> bool:
+    """With its usual settings, and behind any wrappers that only choose among those."""
+    if type(function) is functools.partial:
+        return not (function.args or function.keywords.keys() - {_REENTRANT}) and _is_torchs_checkpoint(function.func)
+    if function is checkpoint or not isinstance(function, FunctionType):
+        return function is checkpoint
+    match forwarded_call(function):
+        case callee, ast.Call(_, [ast.Starred(ast.Name())], keywords) if callee is not function:
+            are_usual = all(
+                each.arg in (None, _REENTRANT) and not isinstance(each.value, ast.Call) for each in keywords
+            )
+            return are_usual and _is_torchs_checkpoint(callee)
+    return False

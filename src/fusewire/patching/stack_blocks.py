@@ -26,18 +26,20 @@ _IGNORED = frozenset({"gradient_checkpointing", "_gradient_checkpointing_func"})
 
 
 class Planned:
-    """One block in one state, for one kind of call."""
+    """One block in one state, for one kind of call. It has either a `refusal` or a `whole`."""
 
     def __init__(self, block: nn.Module, kind: CallKind, plan: PackedPlan) -> None:
-        self.block, self.kind, self.plan, self.whole = block, kind, plan, plan.whole
-        if isinstance(self.whole, Refusal):
-            self.whole = self.whole._replace(reason=f"in {state.of(block).name}, {self.whole.reason}")
+        self.block, self.kind, self.plan = block, kind, plan
+        self.refusal: Refusal | None = None
+        if isinstance(plan.whole, Refusal):
+            self.refusal = plan.whole._replace(reason=f"in {state.of(block).name}, {plan.whole.reason}")
+        else:
+            self.whole: Whole = plan.whole
         # The modes that `metas` last saw, a quick test of the weights, and its answer.
         self._last: tuple[Any, Any, Any] = None, None, None
 
     @functools.cached_property
     def own(self) -> Own:
-        assert isinstance(self.whole, Whole)
         return self.whole.fetch_own(self.block)
 
     @functools.cached_property
@@ -52,9 +54,8 @@ class Planned:
         """Those of its weights, or why no kernel takes them."""
         modes, (last_modes, is_alike, metas) = (torch.is_grad_enabled(), like.device), self._last
         if modes != last_modes or not is_alike(*self.weights):
-            assert isinstance(self.whole, Whole)
             program, weights = self.whole.program, self.own.weights
-            metas = program.metas_of(program.inputs[-len(weights) :], weights, like)
+            metas = program.metas_of(program.inputs[len(program.inputs) - len(weights) :], weights, like)
             if isinstance(metas, str) or is_watched(weights):
                 return metas if isinstance(metas, str) else "one of its weights is not a plain tensor"
             self._last = modes, likeness(self.weights), metas
@@ -75,7 +76,7 @@ class _Known(Planned):
     def meets_global_guards(self) -> bool:
         if not self.plan.fits(self.block):
             return False
-        if not isinstance(self.whole, Whole):
+        if self.refusal is not None:
             return True
         now, then = self.whole.fetch_own(self.block), self.own
         are_plain = not self.has_tensor_scalars and list(map(type, now.scalars)) == list(map(type, then.scalars))
@@ -90,6 +91,8 @@ class Blocks:
         # For a sequence of calls: the blocks' states when it last came, and how often in a row they were those.
         self._streaks: dict[Hashable, tuple[list[Planned], int]] = {}
         self._least_streak = 1
+        # Once a trial has shown that a child reads the padded positions: which one.
+        self.why_padded: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Blocks, ((),), {"modules": self.modules}

@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fusewire.patching import expert_padding, state, unpadding
+from fusewire.patching import state, unpadding
 from fusewire.patching.deciding import Lead, decide
-from fusewire.patching.decision import Cause, Decision, Outcome, Refusal
+from fusewire.patching.decision import Decision, Outcome, Refusal
 from fusewire.patching.match import libraries
 from fusewire.patching.match.blocks import CallKind, kind_of
 from fusewire.patching.match.loop import loop_of
-from fusewire.patching.rewrite.packed import Given, Whole
+from fusewire.patching.rewrite.packed import Given
 from fusewire.patching.stack_batch import Batch, Prepared
 from fusewire.patching.stack_blocks import Blocks, Planned, is_fused, is_unobserved
+from fusewire.plan.module_step import ReadsPadding
 from fusewire.plan.span import Span
 from fusewire.runtime import randomness
 from fusewire.runtime.graphs import Graphs
@@ -50,8 +51,7 @@ class StackCall:
         self.places = {block: place for place, block in enumerate(blocks.modules)}
         decision = Decision(None, _NO_BLOCK) if refusal is None else Decision(Refusal(refusal), Refusal(refusal))
         self.outcome = Outcome(decision, bool(checkpointed) or self._options.recompute == "auto")
-        # Whether the blocks' masks are made in this call, from one of [batch, length].
-        self._makes_masks = getattr(keywords.get("attention_mask"), "ndim", 0) == 2
+        self._keywords = keywords
         self._batch: Batch | None = None
         self._waiting: list[_BlockCall] = []
         self._planned: dict[nn.Module, Planned | Refusal] = {}
@@ -61,8 +61,10 @@ class StackCall:
         self._suspended = set() if refusal else set(suspends)
         # The owner's loop, and how many blocks it calls in a row. It is 0 unless it is proved to do nothing else.
         self._loop, self._in_a_row = None if refusal else loop_of(owner), 0
+        # The blocks before which it runs other code after all.
+        self._breaks: tuple[int, ...] = ()
         if self._loop is not None and len(self.places) == len(blocks.modules):
-            members, stop = self._loop.extent(owner)
+            members, stop, self._breaks = self._loop.extent(owner)
             if type(members) is nn.ModuleList and list(members._modules.values()) == blocks.modules:
                 self._in_a_row = len(blocks.modules[:stop])
 
@@ -78,7 +80,7 @@ class StackCall:
                 self.outcome.decision = replace(self.outcome.decision, unpad=refusal)
             return self._as_usual(call, refusal)
         self._waiting.append(call)
-        if following < self._in_a_row and self._loop.is_calling():  # type: ignore[union-attr]
+        if following < self._in_a_row and following not in self._breaks and self._loop.is_calling():  # type: ignore[union-attr]
             is_unseen = len(self._waiting) > 1 or is_unobserved(block)
             if is_unseen and is_unobserved(self._blocks.modules[following]):
                 return args[0]
@@ -119,23 +121,52 @@ class StackCall:
     def _plan(self, block: nn.Module, kind: CallKind) -> Planned | Refusal:
         if block not in self._planned:
             found = self._blocks.planned(block, kind, self._checked)
-            is_refused = isinstance(found, Planned) and isinstance(found.whole, Refusal)
-            self._planned[block] = found.whole if is_refused else found  # type: ignore[assignment,union-attr]
+            self._planned[block] = (self._why_refused(found) if isinstance(found, Planned) else None) or found
         return self._planned[block]
+
+    def _why_refused(self, planned: Planned) -> Refusal | None:
+        if planned.refusal is not None:
+            return planned.refusal
+        owner, config, whole = self._owner, self._owner.config, planned.whole
+        if whole.traits.needs_causal_model and not libraries.generates_with_a_cache(owner):
+            return Refusal(f"in {state.of(planned.block).name}, a child runs its own code, and might mix tokens")
+        if whole.traits.hides_weights:
+            is_asked = self._keywords.get("output_attentions") or getattr(config, "output_attentions", False)
+            is_asked = is_asked or dict(planned.kind.arguments).get("output_attentions")
+            if is_asked or not (libraries.has_genuine_forward(type(owner)) and is_unobserved(planned.block)):
+                return Refusal("its attention weights may be read")
+        return None
 
     def _decide(self, calls: list[_BlockCall]) -> None:
         """Blocks whose calls are yet to come are expected to be called as the first one is."""
         by_block, first = {call.block: call for call in calls}, calls[0]
         plans = [self._plan(block, by_block.get(block, first).kind) for block in self._blocks.modules]
-        if (planned := next((plan for plan in plans if isinstance(plan, Planned)), None)) is not None:
-            call = by_block.get(planned.block, first)
-            given = planned.whole.fetch_given(planned.block, call.args, call.kwargs)  # type: ignore[union-attr]
-        else:
-            given = Given(next(iter(first.args), None), (), first.kwargs.get("attention_mask"), True, None, None)
-        lead = Lead(self._owner, plans, planned, given, self._checkpointed, self._makes_masks)
-        self.outcome.decision, self._batch = decide(lead, self._options)
-        if self.outcome.decision.graphs or self.outcome.decision.whole:
+        # What another block shares is not there yet.
+        ready = [plan for plan in plans if isinstance(plan, Planned) and not plan.whole.traits.reads_shared]
+        known = [plan for plan in ready if plan.block in by_block] or ready
+
+        def given_to(planned: Planned) -> Given:
+            return planned.whole.fetch_given(planned.block, *by_block.get(planned.block, first)[1:3])
+
+        if not ready and not any(isinstance(plan, Refusal) for plan in plans):
+            plans = [_NO_BLOCK]
+        planned, given = (known[0], given_to(known[0])) if known else (None, Given(None))
+        lead = Lead(self._owner, self._keywords, plans, planned, given, self._checkpointed, self._blocks.why_padded)
+        try:
+            self.outcome.decision, self._batch = decision, batch = decide(lead, self._options)
+            # Binding tries a child that mixes tokens. That must happen before any padding is gone.
+            for each in {
+                plan.plan.fits: plan for plan in known if plan.whole.traits.mixers and not decision.whole
+            }.values():
+                batch.prepared(each, given_to(each), decision.levels[self.places[each.block]], decision, [])
+        except ReadsPadding as reason:
+            self._blocks.why_padded = str(reason)
+            if (scoring := unpadding.current.scoring) is not None:
+                scoring.places = None
+            return self._decide(calls)
+        if decision.graphs or decision.whole:
             self._graphs.idle()
+        return None
 
     def _span_of(self, calls: list[_BlockCall]) -> tuple[list[Prepared], Any]:
         """The longest span that these calls begin with, and the `Refusal` that ends it."""
@@ -150,12 +181,16 @@ class StackCall:
         if isinstance(planned := self._plan(call.block, call.kind), Refusal):
             return planned
         assert self._batch is not None
-        assert isinstance(planned.whole, Whole)
+        if planned.whole.traits.reads_shared and any(each.planned.whole.traits.writes_shared for each in span):
+            return Refusal("it reads what a block of this span has yet to share")
         given = planned.whole.fetch_given(call.block, call.args, call.kwargs)
-        if span and (given.hidden is not call.args[0] or span[-1].whole.nones is not None):
+        if span and (given.hidden is not call.args[0] or span[-1].planned.whole.nones is not None):
             return Refusal("it does not take the last block's result as its hidden states")
         decision = self.outcome.decision
-        found = self._batch.prepared(planned, given, decision.levels[self.places[call.block]], decision, span)
+        try:
+            found = self._batch.prepared(planned, given, decision.levels[self.places[call.block]], decision, span)
+        except ReadsPadding as reason:
+            raise RuntimeError(f"{reason}, which earlier blocks have dropped: pass unpad=False") from None
         return Refusal(found) if isinstance(found, str) else found
 
     def _outputs(self, prepared: list[Prepared], may_capture: bool) -> Any:
@@ -168,6 +203,8 @@ class StackCall:
             outputs, verb = replayed or (None, "launched")
             outcome.graphs[verb] += len(prepared)
             outcome.why_launched = None if replayed else self._graphs.refusal
+        elif children := [child for each in prepared for child in each.given.children]:
+            outcome.why_launched = f"a {type(children[0].module).__name__} in its blocks runs its own code"
         elif layout.rows is not None and not layout.lengths:
             outcome.why_launched = "its attention mask is not one of whole sequences or sliding windows"
         if outputs is None and may_capture:
@@ -178,21 +215,27 @@ class StackCall:
     def _finished(self, prepared: list[Prepared], outputs: Any) -> Any:
         """What the last block returns."""
         outcome, layout = self.outcome, prepared[0].layout
-        y, *heads = outputs
-        cached = (layout.unpacked(each.transpose(1, 2)).transpose(1, 2) for each in heads)
+        y, *others = outputs
+        remaining, scoring = iter(others), unpadding.current.scoring
+        assert self._batch is not None
+        outcome.stops_leaks = self._batch.layouts.stops_leaks
         for each in prepared:
             outcome.levels[each.block.stage.level] += 1
             state.of(each.planned.block).fusions["forward"].note_whole_call()
-            if each.given.fill_cache is not None:
-                each.given.fill_cache(next(cached), next(cached))
-        y, nones = layout.unpacked(y), prepared[-1].whole.nones
+            if (whole := each.planned.whole).outputs:
+                exported = [layout.unpacked(next(remaining), output.axis) for output in whole.outputs]
+                for receive, places in zip(each.given.receivers, whole.exports, strict=True):
+                    receive(*[exported[place] for place in places])
+            if whole.traits.mixers:
+                outcome.mixers |= dict.fromkeys(whole.traits.mixers)
+            if whole.traits.skips_cache and scoring is not None:
+                scoring.has_put_off_the_cache = True
+        y, nones = layout.unpacked(y), prepared[-1].planned.whole.nones
         return y if nones is None else (y, *[None] * nones)
 
     def _as_usual(self, call: _BlockCall, refusal: Refusal) -> Any:
         block, args, kwargs, _ = call
         self.outcome.refusals.append(refusal)
-        if refusal.cause is Cause.ONLY_EXPERTS and self._batch is not None and self._batch.kept is not None:
-            self._skip_padding_in_experts(self._batch, args[0], kwargs.get("attention_mask"))
         run = functools.partial(state.of(block).fusions["forward"].run_as_usual, block)
         if block not in self._suspended:
             return run(*args, **kwargs)
@@ -200,10 +243,3 @@ class StackCall:
         if not getattr(block, "_can_checkpoint_with_cache", False):
             kwargs = {name: None if libraries.is_cache(type(value)) else value for name, value in kwargs.items()}
         return block._gradient_checkpointing_func(functools.partial(run, **kwargs), *args)
-
-    def _skip_padding_in_experts(self, batch: Batch, hidden: Tensor, mask: Any) -> None:
-        if type(mask) is Tensor and mask not in expert_padding.by_mask:
-            layout = batch.layout(hidden, mask, True)
-            if not isinstance(layout, str) and layout.real < layout.batch * layout.length:
-                is_real = (layout.places >= 0)[:, None]
-                expert_padding.by_mask[mask] = expert_padding.Padding(is_real, bool(self._options.unpad))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching import experts, loss, quantizing, rewrite, state, unpadding
+from fusewire.patching import experts, first_steps, loss, quantizing, rewrite, state, unpadding
 from fusewire.patching.match import layers, libraries, norms, sharding
 from fusewire.patching.match.experts import may_be_one as may_be_experts
 from fusewire.patching.planned import BlockFusion, PlanFusion, is_worth_running
@@ -133,7 +133,8 @@ def _plan(module: nn.Module, states: dict[nn.Module, State]) -> None:
         return
     plan = rewrite.plan_for(module)
     own.left = own.left or plan.notes.get("")
-    if is_worth_running(plan) or plan.is_hindered:
+    may_run_whole = own.apart == _BLOCK and libraries.is_from_transformers(module)
+    if is_worth_running(plan) or plan.is_hindered or may_run_whole:
         own.fusions["forward"] = (BlockFusion if own.apart == _BLOCK else PlanFusion)(plan)
     for step in plan.steps:
         if not step.owner and step.label.startswith(("projections", "gelu", "geglu", "silu", "swiglu")):
@@ -211,7 +212,8 @@ class _Watcher(Fusion):
         if model is not None and libraries.scores_labelled_rows(model, kwargs):
             scoring = unpadding.Scoring(model, kwargs.get("labels"), kwargs, unpadding.autograd_modes())
             call = functools.partial(scopes.with_attribute, unpadding.current, "scoring", scoring, call)
-        return scopes.with_attribute(_checked, "modules", members, call)
+        call = functools.partial(scopes.with_attribute, _checked, "modules", members, call)
+        return first_steps.watched(module, kwargs, call)
 
 
 class _Walk(Fusion):

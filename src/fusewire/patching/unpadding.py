@@ -1,6 +1,5 @@
 """Whether anyone could notice that a stack of blocks has dropped a batch's padding."""
 
-import functools
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,8 @@ from fusewire.runtime.internals import saved_tensor_hooks
 
 IGNORED = -100
 # These read the last hidden states one position at a time, and only for their loss.
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
-_EXPOSING = ("hidden_states", "attentions", "router_logits")
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "GenerationDecoder")
+_EXPOSING = ("hidden_states", "attentions", libraries.ROUTER_LOGITS)
 
 
 def autograd_modes() -> tuple[Any, ...]:
@@ -33,10 +32,29 @@ class Scoring:
     modes: tuple[Any, ...]
     # Why the padded positions will be seen after all, if that is known.
     why_seen: str | None = None
-    # Whether a cache that the model makes unasked can be completed later.
-    completes_cache: bool = False
+    # Whether router logits, and a cache that the model makes unasked, can be completed later.
+    completes_outputs: bool = False
+    # Whether each position predicts its own label, and not the next one's.
+    keeps_labels_in_place: bool = False
     # Once padding has been dropped, the `places` of the layout.
     places: Tensor | None = None
+    # Whether a block has left its part of such a cache empty.
+    has_put_off_the_cache: bool = False
+
+    def can_put_off_the_cache(self) -> bool:
+        return self.completes_outputs and self.why_seen is None and not self._asks_for_a_cache()
+
+    def _asks_for_a_cache(self) -> bool:
+        keywords = self.keywords
+        return keywords.get("use_cache") or any(libraries.is_cache(type(value)) for value in keywords.values())
+
+    def _hides_router_logits(self) -> bool:
+        """Whether only the auxiliary loss reads them in this call, which leaves the padding out."""
+        if libraries.asks_for_trls_head(self.keywords):
+            return True
+        returns_dict = self.keywords.get("return_dict") is not False and self.model.config.return_dict
+        has_mask = self.keywords.get("attention_mask") is not None
+        return self.completes_outputs and returns_dict and has_mask and tokenwise.masks_router_logits(self.model)
 
     def refusal(self, owner: Any, blocks: list[nn.Module]) -> str | None:
         if self.why_seen is not None:
@@ -47,16 +65,19 @@ class Scoring:
             return f"a {type(model).__name__} might read padded positions; unpad=True says that it does not"
         if self.modes != autograd_modes():
             return "the blocks run inside a checkpoint of the whole model"
-        # TRL's head returns only the auxiliary loss of the router's logits, which leaves the padding out.
-        unseen = ["router_logits"] if libraries.asks_for_trls_head(self.keywords) else []
-        options = (f"output_{kind}" for kind in _EXPOSING if kind not in unseen)
+        unseen = [libraries.ROUTER_LOGITS] if self._hides_router_logits() else []
+        options = [f"output_{kind}" for kind in _EXPOSING if kind not in unseen] + ["return_shared_kv_states"]
         if asked := [name for name in options if self.keywords.get(name) or getattr(config, name, False)]:
             return f"{asked[0]} shows the padded positions"
-        if self.keywords.get("use_cache") or any(libraries.is_cache(type(value)) for value in self.keywords.values()):
+        if self._asks_for_a_cache():
             return "the call asks for a cache"
         if type(kept := self.keywords.get("logits_to_keep", 0)) is not int or kept:
             return "logits_to_keep picks positions of its own"
-        return tokenwise.why_not(model, owner, blocks, functools.partial(libraries.is_idle, unseen=unseen))
+
+        def is_harmless(hook: Any) -> bool:
+            return libraries.is_idle(hook, unseen) or libraries.only_asks_for_gradients(hook)
+
+        return tokenwise.why_not(model, owner, blocks, is_harmless)
 
     def targets(self) -> Tensor | None:
         """The label that each position is expected to predict. The fused loss checks that."""
@@ -64,7 +85,8 @@ class Scoring:
         labels = self.labels if shifted is None else shifted
         if not isinstance(labels, Tensor) or labels.ndim != 2 or self.keywords.get("ignore_index", IGNORED) != IGNORED:
             return None
-        is_in_place = shifted is not None or type(self.model).__name__.endswith("ForMaskedLM")
+        is_masked = type(self.model).__name__.endswith("ForMaskedLM")
+        is_in_place = shifted is not None or is_masked or self.keeps_labels_in_place
         return labels if is_in_place else F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
     def scored(self, hidden: Tensor) -> Tensor | str:

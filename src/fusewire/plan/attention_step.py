@@ -1,5 +1,6 @@
 """Attention as a step over a list of tokens: by the back end's kernels, by FlashAttention, or else by plain torch."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import current_flash_attention_impl
+from torch.nn.attention import SDPBackend, current_flash_attention_impl, sdpa_kernel
 
 from fusewire.kernels.attention import ScoreRule
 from fusewire.plan import plain_attention
@@ -160,13 +161,16 @@ class AttentionStep(Step):
 
     def differentiable(self, frame: Frame, settings: AttentionSettings) -> None:
         layout, (inputs, sinks) = _layout_of(frame), self._read(frame, settings)
-        if settings.has_flash and layout.lengths and sinks is None:
+        draws = settings.weighting.dropout > 0
+        if draws and settings.has_flash and layout.lengths and sinks is None:
             q, k, v = [x[0] for x in inputs]
             frame.values[self.outputs[0]] = _flash_attention(layout, settings, q, k, v, None)[0][None]
             return
         by_sequence = settings.is_flat(layout) or goes_by_sequence(layout, settings.weighting, inputs[0])
         inputs = [x if by_sequence else layout.unpacked(x) for x in inputs]
-        y = plain_attention.attend(inputs, sinks, layout, by_sequence, settings.weighting)
+        # Only the plainest of torch's kernels has a second derivative, but it would draw other masks.
+        with contextlib.nullcontext() if draws else sdpa_kernel(SDPBackend.MATH):
+            y = plain_attention.attend(inputs, sinks, layout, by_sequence, settings.weighting)
         frame.values[self.outputs[0]] = y if by_sequence else layout.packed(y)
 
     def backward(self, frame: Frame, settings: AttentionSettings, saved: _Saved) -> None:

@@ -49,12 +49,22 @@ class Layout(NamedTuple):
     def moves_rows(self) -> bool:
         return not self.real == self.tokens == self.batch * self.length
 
-    def packed(self, x: Tensor) -> Tensor:
-        """From [batch, length, ...] to [1, tokens, ...]."""
+    @property
+    def is_dropping(self) -> bool:
+        return self.real < self.batch * self.length
+
+    def packed(self, x: Tensor, axis: int = 1) -> Tensor:
+        """From [batch, length, ...] to [1, tokens, ...]. The length may lie along another `axis`."""
+        if axis != 1:
+            return self.packed(x.transpose(1, axis)).transpose(1, axis)
         return _moved(x, (1, self.tokens), self.rows, self.places) if self.moves_rows else x.flatten(0, 1)[None]
 
-    def unpacked(self, x: Tensor) -> Tensor:
-        """The other way, with zeros at the padded positions."""
+    def unpacked(self, x: Tensor, axis: int = 1) -> Tensor:
+        """The other way, with zeros at the padded positions. Along axis 0, the batch and the length are one."""
+        if axis == 0:
+            return self.unpacked(x.reshape(1, self.tokens, -1)).reshape(-1, *x.shape[1:])
+        if axis != 1:
+            return self.unpacked(x.transpose(1, axis)).transpose(1, axis)
         sizes = self.batch, self.length
         return _moved(x, sizes, self.places, self.rows) if self.moves_rows else x.reshape(*sizes, *x.shape[2:])
 
@@ -69,6 +79,15 @@ class Layout(NamedTuple):
         """What else attention's launches depend on."""
         sizes = (self.batch, self.length) if self.rows is None else (len(self.cu_seqlens), self.longest)
         return self.rows is None, sizes, self.causal, self.window
+
+    def with_mask(self) -> "Layout":
+        """With the mask that its sequences stand for, for an attention that takes nothing else."""
+        token = self.places.view(self.batch, self.length)
+        sequence = torch.bucketize(token, self.cu_seqlens, right=True)
+        ahead, (left, right) = token[:, None] - token[..., None], self.window
+        allowed = (sequence[:, None] == sequence[..., None]) & (ahead >= (-self.tokens if left is None else -left))
+        allowed &= ahead <= (0 if self.causal else self.tokens if right is None else right)
+        return self._replace(mask=allowed[:, None])
 
 
 def _moved(x: Tensor, sizes: tuple[int, int], index: Tensor, inverse: Tensor) -> Tensor:
@@ -105,6 +124,18 @@ def unchanged(batch: int, length: int, mask: Any, causal: bool) -> Layout:
 def of_full_rows(batch: int, length: int, causal: bool, tokens: int, device: torch.device) -> Layout:
     layout = unchanged(batch, length, None, causal)._replace(tokens=tokens)
     return _indexed(layout, torch.arange(batch * length, device="cpu"), [length] * batch, device)
+
+
+def of_sequences(
+    is_real: Tensor, starts: Tensor, causal: bool, window: int | None, tokens: int, device: torch.device
+) -> Layout:
+    """From two masks of [batch, length] on the CPU. A token sees `window` tokens to one side, itself included."""
+    places = is_real.flatten().nonzero()[:, 0]
+    lengths = starts.flatten().cumsum(0)[places].unique_consecutive(return_counts=True)[1].tolist()
+    layout = Layout(*is_real.shape, tokens, len(places), None, causal)  # type: ignore[call-arg]
+    if window is not None and max(lengths) > window:
+        layout = layout._replace(window=(window - 1, 0 if causal else window - 1))
+    return _indexed(layout, places, lengths, device)
 
 
 def of_mask(mask: Tensor, scored: Tensor | None, rounded: Callable[[int], int]) -> tuple[Layout | str, Tensor]:

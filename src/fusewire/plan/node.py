@@ -63,7 +63,7 @@ def rehearse(stage: Stage, tensors: Sequence[Any]) -> None:
     bound.rehearsed.add(stage.level)
     dtypes = [meta and meta.dtype for meta in bound.metas]
     kind = stage.level, stage.layout and stage.layout.rows is None, *dtypes, *bound.needs, *bound.precisions
-    if kind in program.rehearsed or not kernels.load(bound.backend).COMPILES:
+    if kind in program.rehearsed or stage.children or not kernels.load(bound.backend).COMPILES:
         return
     program.rehearsed.add(kind)
 

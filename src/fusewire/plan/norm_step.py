@@ -33,9 +33,17 @@ class Formula:
     shape: tuple[int, ...] | None = None
     # The ranks of input at which a probe has confirmed it, or None for all.
     ranks: tuple[int, ...] | None = None
-    # Whether the module takes a second tensor, and multiplies its result by the SiLU of that.
-    is_gated: bool = False
+    # If the module takes a second tensor, and multiplies its result by a function of that: "silu" or "sigmoid".
+    gate: str | None = None
     _dtypes: dict[Any, torch.dtype] = field(default_factory=dict, compare=False, init=False)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gate is not None
+
+    @property
+    def is_plain_rms(self) -> bool:
+        return self.kind == "rms_norm" and self.weight is not None and not self.weight_offset
 
     @property
     def label(self) -> str:

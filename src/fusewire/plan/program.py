@@ -14,7 +14,7 @@ from fusewire import kernels
 from fusewire.kernels import Backend
 from fusewire.plan.layout import Layout
 from fusewire.plan.recompute import Level
-from fusewire.plan.step import Call, Frame, Meta, Misfit, Saved, Step, needs_grad
+from fusewire.plan.step import Call, Children, Frame, Meta, Misfit, Saved, Step, needs_grad
 from fusewire.runtime import backends
 from fusewire.runtime.guards import is_plain
 from fusewire.runtime.tensors import Tensors
@@ -80,7 +80,8 @@ class Program:
         if torch.compiler.is_compiling():
             return self._newly_bound(metas, call)
         modes = torch.is_grad_enabled(), current_flash_attention_impl()
-        key = metas, call._replace(modules=(), like=call.like.device), modes  # type: ignore[arg-type]
+        is_dropping = call.layout is not None and call.layout.is_dropping
+        key = metas, call._replace(modules=(), like=call.like.device, layout=None, children=()), modes, is_dropping  # type: ignore[arg-type]
         try:
             found = self._bound.get(key)
         except TypeError:  # A view's sizes may be a list.
@@ -100,7 +101,7 @@ class Program:
         needs = needs_grad(metas, range(self.registers))
         must_compose = any(step.always_composes or any(needs[r] for r in step.constants) for step in self.steps)
         if must_compose and not call.is_composed:
-            return self._newly_bound(given, Call(*call[:-1], is_composed=True))  # type: ignore[misc]
+            return self._newly_bound(given, Call(*call[:6], True, *call[7:]))
         precisions = [scalar for scalar in call.scalars if call.quantizes and isinstance(scalar, str)]
         return Bound(self, steps, call.backend, precisions, call.is_composed, metas, needs, any(needs), set())
 
@@ -164,12 +165,14 @@ class Stage(NamedTuple):
     bound: Bound
     level: Level | None
     layout: Layout | None = None
+    children: Children = ()
+
+    def _frame(self, backend: Backend, values: list[Any], level: Level | None) -> Frame:
+        return Frame(backend, values, self.layout, level, self.children)
 
     def forward(self, tensors: Sequence[Any]) -> tuple[list[Any], Kept]:
         program = self.bound.program
-        frame = Frame(
-            kernels.load(self.bound.backend), program.filled(program.inputs, tensors), self.layout, self.level
-        )
+        frame = self._frame(kernels.load(self.bound.backend), program.filled(program.inputs, tensors), self.level)
         saved, values = self._run(frame), frame.values
         values[program.inputs[0]] = tensors[0]
         retained = program.held if self.level is None else self.bound.retained[self.level]
@@ -178,7 +181,7 @@ class Stage(NamedTuple):
     def differentiable(self, tensors: Sequence[Any]) -> list[Any]:
         """The outputs of `forward`, through operators that autograd can differentiate twice."""
         program = self.bound.program
-        frame = Frame(kernels.load("reference"), program.filled(program.inputs, tensors), self.layout, None)
+        frame = self._frame(kernels.load("reference"), program.filled(program.inputs, tensors), None)
         for step, settings in self.bound.steps:
             step.differentiable(frame, settings)
         return [frame.values[register] for register in program.outputs]
@@ -196,10 +199,7 @@ class Stage(NamedTuple):
     def backward(self, backend: Backend, kept: Kept, grads: Sequence[Tensor | None], last_use: bool) -> Tensors:
         """The inputs' gradients. It empties `kept`, so that each activation is freed after its last use."""
         bound, program, level = self.bound, self.bound.program, self.level or Level.NOTHING
-        frame, saved = (
-            Frame(backend, program.filled(bound.retained[level], kept.values), self.layout, level),
-            kept.saved,
-        )
+        frame, saved = self._frame(backend, program.filled(bound.retained[level], kept.values), level), kept.saved
         kept.values.clear()
         if level > Level.NORMS:
             frame.recomputes_to = next(step for step in reversed(program.steps) if not step.is_light)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusewire.plan import clock, node
 from fusewire.plan.program import Stage
 from fusewire.plan.recompute import Level
+from fusewire.plan.step import Meta
 from fusewire.runtime import capture, randomness
 from fusewire.runtime.capture import Results
 from fusewire.runtime.graphs import Graphs, Lease, Request
@@ -22,11 +23,23 @@ _MOST_GRADIENT_BYTES = 2**26
 
 
 class Block(NamedTuple):
-    """A block's program reads the hidden states, its rotary tables and its weights, in this order."""
+    """A block's program reads the hidden states, its tables and its weights, in this order.
+
+    A table is any other tensor with a row for each token: a rotation, a per-layer input, another block's keys.
+    """
 
     stage: Stage
     tables: Sequence[Tensor]
     weights: Sequence[Tensor | None]
+    # For each output after the hidden states, whether backward usually brings a gradient for it.
+    are_read: Sequence[bool]
+
+    def expected_gradients(self) -> list[Meta | None]:
+        bound = self.stage.bound
+        metas = [bound.metas[register] for register in bound.program.outputs[1:]]
+        return [
+            meta if is_read and meta.needs_grad else None for meta, is_read in zip(metas, self.are_read, strict=True)
+        ]
 
 
 class Group(NamedTuple):
@@ -37,14 +50,17 @@ class Group(NamedTuple):
 
 
 class Span:
-    """Its outputs are the last block's hidden states, and then any keys and values that the blocks give to a cache."""
+    """Its outputs are the last block's hidden states, and then whatever else the blocks hand on."""
 
     def __init__(self, blocks: Sequence[Block], x: Tensor) -> None:
         self._blocks, self._x, self.groups, nbytes = blocks, x, [Group([], [])], 0
-        for stage, tables, weights in blocks:
+        for stage, tables, weights, _ in blocks:
             if stage.level not in stage.bound.rehearsed:
                 node.rehearse(stage, (x, *tables, *weights))
-            if nbytes and nbytes + stage.bound.gradient_bytes > _MOST_GRADIENT_BYTES:
+            # A child's own fusions take the node for a checkpoint, whose second pass must repeat one block.
+            stands_alone = any(each.children for each in (stage, *self.groups[-1].chain[-1:]))
+            is_full = nbytes and nbytes + stage.bound.gradient_bytes > _MOST_GRADIENT_BYTES
+            if self.groups[-1].chain and (is_full or stands_alone):
                 self.groups.append(Group([], []))
                 nbytes = 0
             nbytes += stage.bound.gradient_bytes
@@ -70,23 +86,25 @@ class Span:
         """The outputs, and whether this call has "captured" or only "replayed". None if it must be launched."""
         x, last, places, size = self._x, self._blocks[-1].stage, {id(self._x): 0}, []
         inputs, weights = [x], [w for block in self._blocks for w in block.weights if w is not None]
-        for stage, tables, _ in self._blocks:
+        for stage, tables, _, _ in self._blocks:
             assert stage.layout is not None
             for tensor in (given := (*tables, *stage.layout.for_attention.values())):
                 inputs += [tensor] * (places.setdefault(id(tensor), len(inputs)) == len(inputs))
             size.append((stage.bound, stage.level, stage.layout.signature, *[places[id(tensor)] for tensor in given]))
-        has_backward, dtype = last.level is not None, last.bound.metas[last.bound.program.outputs[0]].dtype
-        gradient = [x if dtype is x.dtype else x.new_empty((), dtype=dtype).expand(x.shape)] * has_backward
+        has_backward, expected = last.level is not None, [last.bound.metas[last.bound.program.outputs[0]]]
+        expected += [meta for block in self._blocks if block.are_read for meta in block.expected_gradients()]
+        gradients = [_shaped_as(meta, x) for meta in expected if meta is not None and has_backward]
 
         def passes(own_inputs: Sequence[Tensor], own_weights: Sequence[Tensor]) -> Iterator[Results]:
             own = dict(zip(map(id, (*weights, *inputs)), (*own_weights, *own_inputs), strict=False))
             groups = [_with_tensors(group, own) for group in self.groups]
-            return _passes(groups, own_inputs[0], own_inputs[-1:])
+            each = iter(own_inputs[len(inputs) :])
+            return _passes(groups, own_inputs[0], [meta and next(each, None) for meta in expected])
 
         request = Request(
             passes,
             count=1 + has_backward * len(self.groups),
-            inputs=inputs + gradient,
+            inputs=inputs + gradients,
             weights=weights,
             arena=(name, has_backward),
             settings=(scalars, capture.library_settings()),
@@ -102,8 +120,14 @@ class Span:
             outputs = lease.replay(0, inputs)
         assert outputs is not None
         if has_backward:
-            outputs = _Replay(self.groups, lease, weights, random_state).linked(x, outputs)
+            outputs = _Replay(self.groups, lease, weights, random_state, expected).linked(x, outputs)
         return outputs, "captured" if lease.is_new else "replayed"
+
+
+def _shaped_as(meta: Meta, like: Tensor) -> Tensor:
+    """Only its shape and dtype count."""
+    is_alike = (meta.shape, meta.dtype) == (like.shape, like.dtype)
+    return like if is_alike else like.new_empty((), dtype=meta.dtype).expand(meta.shape)
 
 
 def _with_tensors(group: Group, own: dict[int, Tensor]) -> Group:
@@ -127,7 +151,7 @@ def _passes(groups: Sequence[Group], x: Tensor, grads: Sequence[Tensor | None]) 
     (dx, *given), counts = grads, list(map(len, others))
     del x, kept, rest, others
     for group in reversed(groups):
-        own = [dx, *reversed([given.pop() if given else None for _ in range(counts.pop())])]
+        own = [dx, *reversed([given.pop() for _ in range(counts.pop())])]
         if all(grad is None for grad in own):
             all_kept.pop()
             yield [None] * (1 + len(group.tensors))
@@ -140,11 +164,14 @@ def _passes(groups: Sequence[Group], x: Tensor, grads: Sequence[Tensor | None]) 
 class _Replay:
     """The backward of a span whose forward has been replayed.
 
-    Its graphs serve once, for the usual gradient. Any other backward first launches forward again, with the same masks.
+    Its graphs serve once, for the `expected` gradients. Any other backward first launches forward again, with the
+    same masks.
     """
 
-    def __init__(self, groups: list[Group], lease: Lease, weights: list[Tensor], random_state: Any) -> None:
-        self.groups, self._lease, self._random_state = groups, lease, random_state
+    def __init__(
+        self, groups: list[Group], lease: Lease, weights: list[Tensor], random_state: Any, expected: list[Meta | None]
+    ) -> None:
+        self.groups, self._lease, self._random_state, self._expected = groups, lease, random_state, expected
         self._weights, self._addresses = weights, list(map(Tensor.data_ptr, weights))
         self._grads: Tensors = ()
         self._launched: Iterator[Results] | None = None
@@ -158,15 +185,17 @@ class _Replay:
         return [link, *rest]
 
     def gradients(self, index: int, x: Tensor, grads: Tensors) -> Results:
-        number = len(self.groups) - index
+        number, given = len(self.groups) - index, []
         if number == 1 and needs_reference_backward(grads):
             self._launched = self._of_higher_order(x, grads)
         elif number == 1:
             self._grads, self._launched = with_true_signs(grads), None
-            is_usual = grads[0] is not None and all(grad is None for grad in grads[1:])
+            pairs = list(zip(self._grads, self._expected, strict=True))
+            is_usual = grads[0] is not None and all(grad is None for grad, meta in pairs if meta is None)
+            given = [x.new_zeros(()) if grad is None else grad for grad, meta in pairs if meta is not None]
             if not is_usual or list(map(Tensor.data_ptr, self._weights)) != self._addresses:
                 self._lease.end()
-        found = None if self._launched else self._lease.replay(number, self._grads[:1] if number == 1 else ())  # type: ignore[arg-type]
+        found = None if self._launched else self._lease.replay(number, given)
         if found is None:
             if self._launched is None:
                 passes = _passes(self.groups, x, self._grads)

@@ -1,6 +1,6 @@
 """What a step of a program is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,6 +30,16 @@ class Meta(NamedTuple):
     needs_grad: bool
 
 
+class CalledChild(NamedTuple):
+    """A child of a block that runs its own code. `call` takes its hidden states, and adds its other arguments."""
+
+    module: nn.Module
+    call: Callable[..., Any]
+
+
+Children = Sequence[CalledChild]
+
+
 class Call(NamedTuple):
     """What a program's steps are bound to, besides its tensors."""
 
@@ -42,6 +52,9 @@ class Call(NamedTuple):
     # Whether the layers' precisions apply, and whether the steps will run by `compose`.
     quantizes: bool
     is_composed: bool
+    # For a whole block: its rows, and the calls of those children that run their own code.
+    layout: Layout | None = None
+    children: Children = ()
 
     def kernels(self) -> Backend:
         """The back end to ask for its abilities. Composed steps use none of them."""
@@ -60,6 +73,7 @@ class Frame:
     layout: Layout | None
     # What backward will compute again. None if there is no backward.
     level: Level | None
+    children: Children = ()
     # In backward's own forward pass, the last step that has anything to compute.
     recomputes_to: "Step | None" = None
     grads: list[Any] = field(default_factory=list)

@@ -59,3 +59,8 @@ def disabled(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
 def as_it_was(like: Tensor, dtype: torch.dtype | None) -> torch.autocast:
     """The autocast under which `active_dtype(like)` gave `dtype`."""
     return torch.autocast(like.device.type, dtype, enabled=dtype is not None)
+
+
+def uncached(like: Tensor, dtype: torch.dtype) -> torch.autocast:
+    """A cached cast of a weight would outlast the graph that it was made in."""
+    return torch.autocast(like.device.type, dtype, cache_enabled=False)

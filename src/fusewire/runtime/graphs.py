@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
     passes: Passes
     count: int  # type: ignore[assignment]
-    # The last input is the gradient of the first result, if there is more than one pass. Only its shape counts here.
+    # If there is more than one pass, the last inputs are the first one's gradients. Only their shapes count here.
     inputs: Sequence[Tensor]
     weights: Sequence[Tensor]
     # Calls whose memory may be in use at the same time must name different arenas.
@@ -105,7 +105,7 @@ class Lease:
     def replay(self, number: int, inputs: Sequence[Tensor] = ()) -> Results | None:
         """Copies of one graph's results, or None if its turn or the lease is over.
 
-        The first graph takes all inputs but the gradient, and the second takes that.
+        The first graph takes all inputs but the gradients, and the second takes those.
         """
         arena, own = self._arena, self._capture.inputs
         with arena.lock:
@@ -115,7 +115,7 @@ class Lease:
                 arena.ends_old_leases = False  # This caller's backward passes come late, as in a pipeline.
                 return None
             self._next = -1  # If what follows is interrupted, the pool's contents are unknown.
-            for target, source in zip(own[-1:] if number else own, inputs, strict=False):
+            for target, source in zip(own[len(own) - len(inputs) :] if number else own, inputs, strict=False):
                 target.copy_(source)
             graph = self._capture.graphs[number]
             graph.replay()

@@ -31,7 +31,11 @@ from fusewire.kernels.torch.abilities import (
     serves_lora_b,
 )
 from fusewire.kernels.torch.casts import cast_all, cast_then_pass
+from fusewire.kernels.torch.conv import conv_bwd, conv_fwd
+from fusewire.kernels.torch.decay_gates import decay_gates_bwd, decay_gates_fwd
+from fusewire.kernels.torch.delta_rule import delta_rule_bwd, delta_rule_fwd
 from fusewire.kernels.torch.experts import grouped_outer8, spread_rows
+from fusewire.kernels.torch.gated_norm import gated_norm_bwd, gated_norm_fwd
 from fusewire.kernels.torch.gather import gather_rows
 from fusewire.kernels.torch.linear import gate_and_keep, kept_gate_backward, outer_product
 

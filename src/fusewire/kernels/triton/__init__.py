@@ -2,6 +2,7 @@
 
 from fusewire.kernels.cuda import serves as has_epilogues
 from fusewire.kernels.triton.attention.launch import attention_bwd, attention_fwd, has_attention
+from fusewire.kernels.triton.delta_rule.launch import delta_rule_bwd, delta_rule_fwd
 from fusewire.kernels.triton.gemm.adapters import (
     dropped_dgrad,
     dropped_fprop,
@@ -23,8 +24,11 @@ from fusewire.kernels.triton.rowwise.activations import (
     kept_gate_backward,
 )
 from fusewire.kernels.triton.rowwise.add import add
+from fusewire.kernels.triton.rowwise.conv import conv_bwd, conv_fwd
+from fusewire.kernels.triton.rowwise.decay_gates import decay_gates_bwd, decay_gates_fwd
 from fusewire.kernels.triton.rowwise.dropout import dropout_add
 from fusewire.kernels.triton.rowwise.experts import combine_rows, gate_bwd, gate_fwd, spread_rows
+from fusewire.kernels.triton.rowwise.gated_norm import gated_norm_bwd, gated_norm_fwd
 from fusewire.kernels.triton.rowwise.gather import gather_rows
 from fusewire.kernels.triton.rowwise.loss import softmax
 from fusewire.kernels.triton.rowwise.modulation import modulated_norm_bwd, modulated_norm_fwd

@@ -1,6 +1,7 @@
 """A language model's call after it has returned: its logits, and its cache, are computed if someone reads them."""
 
 import functools
+from collections import UserList
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,21 @@ class Pass(NamedTuple):
 
     outputs: Any
     heads: list[HeadCall]
+    has_put_off_the_cache: bool
+
+
+class _LateLayers(UserList[Any]):
+    """A cache's layers, which are made when anyone first looks at them."""
+
+    def __init__(self, layers: Any = ()) -> None:
+        self._layers = layers
+
+    @functools.cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return list(self._layers() if callable(self._layers) else self._layers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.data,)
 
 
 class Repeat:
@@ -78,8 +94,30 @@ class FinishedCall:
 
         return late(compute, deferred.shape, deferred.like(), [call.hidden, *parameters], gradients)
 
-    def complete_cache(self, cache: Any) -> None:
-        """The cache that the model has made unasked holds zeros where padding was dropped."""
+    def complete_router_logits(self, outputs: Any) -> None:
+        """They hold zeros where padding was dropped."""
+
+        def compute(index: int, own: Tensor) -> Tensor:
+            self._on_read()
+            padded = self._padded.outputs[libraries.ROUTER_LOGITS][index]
+            return own.where(self._is_real(self._heads[0].hidden).view(*own.shape[:-1], 1).to(own.device), padded)
+
+        if self._places is not None and isinstance(outputs, dict) and outputs.get(libraries.ROUTER_LOGITS):
+            outputs[libraries.ROUTER_LOGITS] = tuple(
+                late(functools.partial(compute, index, own), own.shape, own, [own], lambda grad: [grad])
+                for index, own in enumerate(outputs[libraries.ROUTER_LOGITS])
+            )
+
+    def complete_cache(self, cache: Any, was_put_off: bool) -> None:
+        """The cache that the model has made unasked holds zeros where padding was dropped, or lacks some layers."""
+
+        def layers() -> Any:
+            self._on_read()
+            return cache_in(self._padded.outputs).layers
+
+        if was_put_off:
+            cache.layers = _LateLayers(layers)
+            return
 
         def compute(index: int, name: str, own: Tensor) -> Tensor:
             self._on_read()

@@ -31,6 +31,7 @@ HEAD = "is a loss's head"
 # The tokens, the mask and the positions.
 _PLAIN_POSITIONS = 3
 _READS_LOGITS = "its forward does more with the logits than a cross-entropy"
+_MISALIGNED = "its loss does not take each position's label where a language model's does"
 
 
 class _Deferral(NamedTuple):
@@ -60,6 +61,8 @@ class LossFusion(Fusion):
     _why_seen: str | None = None
     # The forward and the loss function that were found to take each position's label where it was expected.
     _aligned: tuple[Any, ...] = ()
+    # The decoders of translation models leave the shifting of labels to their caller.
+    _keeps_labels_in_place = False
 
     def __init__(self, path: list[str], labels: str, position: int, builds_criterion: bool) -> None:
         self.builds_criterion = builds_criterion
@@ -115,12 +118,16 @@ class LossFusion(Fusion):
         repeat = Repeat(labels)
         # Positional arguments may ask for anything.
         why_seen = self._why_seen or ("it is given positional arguments" if len(args) > _PLAIN_POSITIONS else None)
-        try:
-            call, places = self._forward(module, args, kwargs, labels, why_seen)
-        except _PaddingIsRead as reason:
-            self._why_seen = str(reason)
-            repeat.rewind()
-            call, places = self._forward(module, args, kwargs, labels, self._why_seen)
+        while True:
+            try:
+                call, places = self._forward(module, args, kwargs, labels, why_seen)
+                break
+            except _PaddingIsRead as reason:
+                repeat.rewind()
+                if reason.args == (_MISALIGNED,) and not self._keeps_labels_in_place:
+                    self._keeps_labels_in_place = True
+                else:
+                    why_seen = self._why_seen = str(reason)
 
         def again(keeps_padding: bool) -> Pass:
             return repeat.run(
@@ -129,7 +136,8 @@ class LossFusion(Fusion):
 
         finished = FinishedCall(module, call.heads, places, again, self._note_read)
         if (cache := cache_in(call.outputs)) is not None:
-            finished.complete_cache(cache)
+            finished.complete_cache(cache, call.has_put_off_the_cache)
+        finished.complete_router_logits(call.outputs)
         return _settled(call.outputs, finished.logits)
 
     def _note_read(self) -> None:
@@ -157,7 +165,7 @@ class LossFusion(Fusion):
     ) -> tuple[Pass, Tensor | None]:
         """One run of the model's forward, and the `places` of its layout if it has dropped padding unasked."""
         head, unpad, modes = self._chain(module)[-1], state.of(module).options.unpad, unpadding.autograd_modes()
-        scoring = Scoring(module, labels, kwargs, modes, why_seen, completes_cache=True)
+        scoring = Scoring(module, labels, kwargs, modes, why_seen, True, self._keeps_labels_in_place)
         count = None if unpad is False else LabelCount(module, kwargs.get("shift_labels"), labels)
         heads: list[HeadCall] = []
 
@@ -167,7 +175,7 @@ class LossFusion(Fusion):
 
         def check_targets(targets: Tensor, moved: Callable[[Tensor], Tensor]) -> None:
             if unpad is None and scoring.places is not None and not self._are_expected(scoring, targets, moved):
-                need_padding("its loss does not take each position's label where a language model's does")
+                need_padding(_MISALIGNED)
 
         def record(hidden: Tensor) -> HeadCall:
             if scoring.places is not None and hidden.shape[:-1].numel() != len(scoring.places):
@@ -186,7 +194,7 @@ class LossFusion(Fusion):
         finally:
             for call in heads:
                 call.close()
-        return Pass(outputs, heads), scoring.places if unpad is None else None
+        return Pass(outputs, heads, scoring.has_put_off_the_cache), scoring.places if unpad is None else None
 
     def _are_expected(self, scoring: Scoring, targets: Tensor, moved: Callable[[Tensor], Tensor]) -> bool:
         """On a GPU, looking makes the host wait. So there the same code is trusted after one batch with labels."""

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusewire.patching.match import libraries
-from fusewire.patching.match.graph import PURE, Items, Known, Node, Unreadable, Value, literal, walk
+from fusewire.patching.match.graph import BY_TOKEN, Items, Known, Node, Unreadable, Value, literal, walk
 from fusewire.patching.match.reader import LocalFunction, Reader
 from fusewire.patching.match.recording import describe, is_data
 from fusewire.patching.match.source import assigned_attributes, definition_of
@@ -22,11 +22,11 @@ _DEEPEST = 12
 _FUNCTIONS = {
     id(function): name
     for library in (torch, F, torch.linalg, builtins, math)
-    for name in PURE
+    for name in BY_TOKEN
     if callable(function := getattr(library, name, None)) and not isinstance(function, type)
 }
 # The nodes for which it is worth reading a callee that also has effects.
-FUSABLE = ("linear_module", "norm_module", "rope")
+FUSABLE = ("linear_module", "norm_module", "rope", "recurrence")
 
 
 class Arguments(NamedTuple):
@@ -65,7 +65,7 @@ class CallReader(Reader):
             return self.call(callee or self.read_attribute(base, name), self._arguments(node))
         base, arguments = self.same_shape(base) if name in ("size", "dim") else base, self._arguments(node)
         code = f"{base.code}.{name}({arguments.code})"
-        if name in PURE and "out" not in arguments.keywords:
+        if name in self.pure_names and "out" not in arguments.keywords:
             return self.emit(name, code, base, *arguments.values)
         return self.emit("call", code, pure=False, detail=[base.code] if name.endswith("_") else [])
 
@@ -137,7 +137,7 @@ class CallReader(Reader):
             return self._look_up(function, arguments)
         if function is F.dropout:
             return self._dropout(callee, arguments)
-        if id(function) in _FUNCTIONS:
+        if _FUNCTIONS.get(id(function)) in self.pure_names:
             return self._pure_function(callee, arguments)
         if libraries.is_chunking(function) and len(arguments.positional) > 3 and not arguments.keywords:
             method, chunk, _, *tensors = arguments.positional

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from fusewire.kernels.experts import Gate
 from fusewire.kernels.torch.experts import gated
+from fusewire.patching import state
 from fusewire.patching.match import libraries, probe, sharding, smooth
 from fusewire.patching.match.calls import Arguments
 from fusewire.patching.match.graph import ELEMENTWISE, PIECES, Known, Unreadable, Uses, Value, walk
 from fusewire.patching.match.modules import ModuleReader
 from fusewire.patching.match.patterns import KINDS, MAGNITUDES
+from fusewire.plan.experts_step import Experts
 
 _CLAMPS = {"clamp", "clip"}
 # What the gate's formula would miss if one of these flags of transformers were set otherwise.
@@ -58,6 +60,24 @@ def find(module: nn.Module) -> Finding:
         found = Finding(reader.compiled_guards(), gate, interface is None)
         known[:] = found, *known[:15]
     return found
+
+
+class Form(NamedTuple):
+    """A layer that is told each token's experts, as a step takes it."""
+
+    experts: Experts
+    weights: tuple[str, ...]
+
+
+def form_of(module: nn.Module) -> Form | None:
+    """None if a parent must call the layer."""
+    if not state.has_fused_forward(module) or sharding.has_users_hooks(module) or sharding.gathers_for_itself(module):
+        return None
+    _, gate, is_dense = find(module)
+    if isinstance(gate, str) or is_dense or module._compiled_call_impl is not None:
+        return None
+    biases = ("gate_up_proj_bias", "down_proj_bias") if module.has_bias else ()
+    return Form(Experts(gate, bool(module.is_transposed)), ("gate_up_proj", "down_proj", *biases))
 
 
 def _read_routed(reader: ModuleReader, interface: Any) -> Gate:

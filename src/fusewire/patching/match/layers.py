@@ -70,11 +70,11 @@ def precision_of(layer: nn.Module) -> str | None:
 
 
 def hindrance(child: nn.Module, passes_idle_hooks: bool = False) -> str | None:
-    """Why a parent must call this child as usual, or None."""
+    """Why a parent must call this child as usual, or None. One that passes idle hooks also serves a router's."""
     own = child.__dict__  # A module's attributes are slow to look up, and every guard comes here.
     after = own["_forward_hooks"]
     if after and passes_idle_hooks:
-        after = not all(map(libraries.is_idle, after.values()))
+        after = not all(libraries.is_idle(hook, unseen=(libraries.ROUTER_LOGITS,)) for hook in after.values())
     if after or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return _GATHERED_ALONE if sharding.is_zero3(child) else "has a hook"
     if own.get("_compiled_call_impl") is not None:

@@ -13,6 +13,7 @@ _NOT_READ = ("torch.", "fusewire.ops", "fusewire.patching", "logging", "warnings
 _KNOWN = ("torch.", "transformers.", "peft.", "bitsandbytes.")
 _READING = ("forward", "named_", "parameters", "buffers", "modules", "children", "get_", "keys", "values", "items")
 _CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container")
+ROUTER_LOGITS = "router_logits"
 
 
 def _is(function: object, library: str, name: str) -> bool:
@@ -26,9 +27,9 @@ def has_genuine_forward(kind: type) -> bool:
     function: Any = kind.forward  # type: ignore[attr-defined]
     home = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
     while (inner := getattr(function, "__wrapped__", None)) is not None:
-        function, wrappers_home = inner, home.partition(".")[0]
+        wrapper, function, wrappers_home = function, inner, home.partition(".")[0]
         home = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
-        if wrappers_home not in (home.partition(".")[0], "kernels"):
+        if wrappers_home not in (home.partition(".")[0], "kernels") and not _is(wrapper, "torch", "decorate_context"):
             return False
     return home.startswith(_KNOWN) and any(base.__module__ == home for base in kind.__mro__)
 
@@ -137,6 +138,34 @@ def is_sdpa(function: object) -> bool:
     return _is(function, "transformers", "sdpa_attention_forward")
 
 
+def is_flash(function: object) -> bool:
+    """transformers' way to FlashAttention, from its own package or from the hub."""
+    return _is(function, "transformers", "flash_attention_forward") and inner_flash(function) is not None
+
+
+def inner_flash(function: Any) -> Any:
+    """None if it has been replaced, as for sequence parallelism."""
+    inner = function.__globals__.get("_flash_attention_forward")
+    return inner if _is(inner, "transformers", "_flash_attention_forward") else None
+
+
+def is_flex(function: object) -> bool:
+    return _is(function, "transformers", "flex_attention_forward")
+
+
+def is_eager(function: object) -> bool:
+    """The attention that each of transformers' models spells out for itself."""
+    return _is(function, "transformers", "eager_attention_forward")
+
+
+def generates_with_a_cache(owner: Any) -> bool:
+    """Whether this stack of blocks is a causal language model's. No position of one depends on a later one."""
+    config, forward = owner.config, inspect.unwrap(type(owner).forward)
+    is_causal = getattr(config, "is_decoder", True) and getattr(config, "is_causal", True)
+    has_cache = hasattr(config, "use_cache") or "use_cache" in forward.__code__.co_varnames
+    return has_cache and is_causal and not getattr(config, "is_encoder_decoder", False)
+
+
 def is_from_transformers(value: object) -> bool:
     """A user's subclass is not. FSDP2's, which only adds methods, is."""
     kinds = [kind for kind in type(value).__mro__ if not kind.__name__.startswith("FSDP")]
@@ -188,6 +217,22 @@ def is_idle(hook: Any, unseen: Collection[str] = ()) -> bool:
     """Whether it records a kind of output that the running call has not asked for, or that stays `unseen`."""
     kind = recorded_kind(hook)
     return kind is not None and (kind in unseen or kind not in (hook.__globals__["_active_collector"].get() or ()))
+
+
+def router_hooks(module: nn.Module) -> list[Any]:
+    """Those that record its router's logits in the running call."""
+    hooks = module._forward_hooks.values()
+    return [hook for hook in hooks if recorded_kind(hook) == ROUTER_LOGITS and not is_idle(hook)]
+
+
+def recorded_items(module: nn.Module) -> list[int]:
+    """For each of those hooks, the item that it takes from a tuple of results."""
+    return [inspect.getclosurevars(hook).nonlocals["index"] for hook in router_hooks(module)]
+
+
+def only_asks_for_gradients(hook: Any) -> bool:
+    """The hook that transformers and PEFT put on embeddings, so that a reentrant checkpoint has a gradient."""
+    return _is(hook, "transformers", "make_inputs_require_grads") or _is(hook, "peft", "make_inputs_require_grad")
 
 
 def checkpoints_in_call(kind: type) -> bool:

@@ -17,7 +17,7 @@ _CALLING = ("fusewire.", "torch.nn.modules.module", "transformers.modeling_layer
 class Loop(NamedTuple):
     code: CodeType
     lines: range
-    # Takes the module, and gives the list of blocks and where the loop stops in it.
+    # Takes the module, and gives the list of blocks, where the loop stops in it, and where it runs other code.
     extent: FunctionType
 
     def is_calling(self) -> bool:
@@ -37,8 +37,9 @@ def loop_of(owner: nn.Module) -> Loop | None:
 def _loop_in(function: FunctionType, code: CodeType) -> Loop | None:
     tree = verified_tree(code, function.__globals__)
     for loop in (node for node in getattr(tree, "body", ()) if isinstance(node, ast.For)):
+        index: ast.expr | None = None
         match loop.target, loop.iter:
-            case ast.Tuple([_, target]), ast.Call(ast.Name("enumerate"), [blocks], []):
+            case ast.Tuple([index, target]), ast.Call(ast.Name("enumerate"), [blocks], []):
                 pass
             case target, blocks:
                 pass
@@ -47,17 +48,36 @@ def _loop_in(function: FunctionType, code: CodeType) -> Loop | None:
                 pass
             case _:
                 stop = None
-        extent = ast.Tuple([blocks, stop or ast.Constant(None)], ast.Load())
+        breaks = _breaks_in(loop.body[:-1], index, loop.body[-1])
+        extent = ast.Tuple([blocks, stop or ast.Constant(None), ast.Tuple(breaks or [], ast.Load())], ast.Load())
         reads_only_the_module = _names_in(extent) == [code.co_varnames[0]] * len(_names_in(extent))
-        if isinstance(blocks, ast.Attribute) and reads_only_the_module and _only_passes_on(loop.body, target):
+        is_plain = breaks is not None and _only_passes_on(loop.body[-1], target)
+        if isinstance(blocks, ast.Attribute) and reads_only_the_module and is_plain:
             fetch = eval(f"lambda {code.co_varnames[0]}: {ast.unparse(extent)}")
-            return Loop(code, range(loop.lineno, (loop.end_lineno or 0) + 1), fetch)
+            return Loop(code, range(loop.body[-1].lineno, (loop.end_lineno or 0) + 1), fetch)
     return None
 
 
-def _only_passes_on(body: list[ast.stmt], target: ast.expr) -> bool:
-    match body, target:
-        case [ast.Assign([ast.Name(result)], ast.Call(ast.Name(callee), [ast.Name(first), *rest], more))], ast.Name(
+def _breaks_in(statements: list[ast.stmt], index: ast.expr | None, call: ast.stmt) -> list[ast.expr] | None:
+    """The numbers of the blocks before which these statements do more than pick arguments. None if it may be any."""
+    breaks, own = [], {"()", *(name for target in getattr(call, "targets", ()) for name in _names_in(target))}
+    fixed = own | {getattr(getattr(getattr(call, "value", None), "func", None), "id", ""), getattr(index, "id", "")}
+    for statement in statements:
+        match statement, index:
+            case ast.If(ast.Compare(ast.Name(name), [ast.Eq()], [number]), _, []), ast.Name(counter) if name == counter:
+                if any(isinstance(node, (ast.Break, ast.Continue, ast.Return)) for node in ast.walk(statement)):
+                    return None
+                breaks.append(number)
+            case ast.Assign([ast.Name(name)], value), _ if name not in fixed and own.isdisjoint(_names_in(value)):
+                pass
+            case _:
+                return None
+    return breaks
+
+
+def _only_passes_on(call: ast.stmt, target: ast.expr) -> bool:
+    match call, target:
+        case ast.Assign([ast.Name(result)], ast.Call(ast.Name(callee), [ast.Name(first), *rest], more)), ast.Name(
             block
         ):
             others = [name for argument in (*rest, *more) for name in _names_in(argument)]

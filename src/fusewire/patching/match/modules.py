@@ -8,7 +8,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from fusewire.patching import state
-from fusewire.patching.match import four_bit, layers, libraries, norms, rotations, sharding
+from fusewire.patching.match import four_bit, layers, libraries, norms, recurrences, rotations, sharding
 from fusewire.patching.match.calls import Arguments, CallReader
 from fusewire.patching.match.graph import Items, Known, Node, Unreadable, Value, literal
 from fusewire.patching.match.recording import describe
@@ -39,6 +39,7 @@ def _runs_foreign_code(module: nn.Module) -> bool:
 class ModuleReader(CallReader):
     # Every hook is idle in a checkpoint's second pass, which must pick the same plan as the first.
     passes_idle_hooks = False
+    norm_gates: tuple[str | None, ...] = (None, "silu")
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -73,6 +74,9 @@ class ModuleReader(CallReader):
 
     def understand(self, callee: Known, arguments: Arguments) -> Value:
         function = libraries.function_behind(callee.value)
+        if (ours := recurrences.substitute(function)) is not None:
+            self._guard_function(callee, function)
+            return self.emit("recurrence", f"{self.constant(ours)}({callee.code}, {arguments.code})", pure=False)
         if not (libraries.may_read_function(function) and rotations.is_named_so(function.__name__)):
             return super().understand(callee, arguments)
         tensors, settings = arguments.positional, arguments.keywords
@@ -89,9 +93,8 @@ class ModuleReader(CallReader):
             self.notes.setdefault(self.owner, rotation.form)
             self._refused[callee] = rotation
             raise Unreadable
-        # The `kernels` package wraps the function in a module, of a class of its own.
-        test = f"{callee.again} is {self.constant(function)}" if function is callee.value else self._unhindered(callee)
-        self.guard(f"{test} and {self.constant(rotation.holds)}(None)", f"{describe(callee)} has been replaced")
+        self._guard_function(callee, function)
+        self.guard(f"{self.constant(rotation.holds)}(None)", f"{describe(callee)} has been replaced")
         if rotation.parts:
             tensors = [*tensors[:-1], *[Value(f"{self.constant(part)}({tensors[-1].code})") for part in rotation.parts]]
         names = tuple(self.variable() for _ in tensors[:-2])
@@ -99,19 +102,31 @@ class ModuleReader(CallReader):
         self.add(Node("rope", names, code, tuple(tensors), detail=rotation.form))
         return Items.of(map(Value, names)) if names[1:] else Value(names[0])
 
+    def _guard_function(self, callee: Known, function: Any) -> None:
+        """The `kernels` package wraps a function in a module, of a class of its own."""
+        test = f"{callee.again} is {self.constant(function)}" if function is callee.value else self._unhindered(callee)
+        self.guard(test, f"{describe(callee)} has been replaced")
+
     def _unhindered(self, module: Known) -> str:
         kind = type(module.value)
         test, forward = self.constant(layers.is_unhindered), self.constant(kind.forward)
         return f"{test}({module.again}, {self.constant(kind)}, {forward}, {self.passes_idle_hooks})"
 
-    def call_module(self, module: Known, arguments: Arguments) -> Value:
+    def is_unhindered(self, module: Known) -> bool:
+        """Whether its work may be done without calling it. If so, that is now guarded."""
         child, kind = module.value, type(module.value)
         if isinstance(child, ScriptModule):
-            raise Unreadable
+            return False
         has_own_call = kind.__call__ is not nn.Module.__call__ or kind._call_impl is not nn.Module._call_impl
         if has_own_call or child in self.touched or layers.hindrance(child, self.passes_idle_hooks) is not None:
-            raise Unreadable
+            return False
         self.guard(self._unhindered(module), f"{module.path} has been hooked or replaced")
+        return True
+
+    def call_module(self, module: Known, arguments: Arguments) -> Value:
+        child, kind = module.value, type(module.value)
+        if not self.is_unhindered(module):
+            raise Unreadable
         if arguments.are(_input_count(child)) and (result := self._leaf(module, *arguments.positional)) is not None:
             return result
         if layers.is_lora(child) or layers.is_fusable(child) or norms.may_be_one(child):
@@ -174,6 +189,8 @@ class ModuleReader(CallReader):
             return None
         fits, formula = norms.find(child)
         self.guard(f"{self.constant(fits)}({module.again})", f"a setting of {module.path or 'the norm'} has changed")
+        if not isinstance(formula, str) and formula.gate not in self.norm_gates:
+            formula = f"its {formula.gate} gate is fused only in a block that runs whole"
         if isinstance(formula, str):
             self.notes[module.path] = formula
             self.is_hindered |= sharding.hides_shapes(child)

@@ -24,6 +24,7 @@ from fusewire.plan.norm_step import Formula
 # From where any epsilon dominates to where none shows.
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 30.0, 1e3)
 _MOST_OTHER_DIMENSIONS = 4
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _OUR_FORWARDS = (fused.LayerNorm.forward, fused.RMSNorm.forward, fused.PolyNorm.forward)
 _TORCH_NORMS = ((nn.LayerNorm, "layer_norm"), (nn.RMSNorm, "rms_norm"))
@@ -112,8 +113,9 @@ def _read(reader: CallReader, root: Known) -> Formula:
     epsilons = [number for number in numbers if type(number) is float and 0 <= number < 1]
     with probe.isolated():
         twin = probe.stand_in(module)
-        for formula in _candidates(twin, list(dict.fromkeys([*epsilons, 1e-5, _FLOAT32_EPS]))):
-            formula = dataclasses.replace(formula, is_gated=len(inputs) == 2)
+        candidates = _candidates(twin, list(dict.fromkeys([*epsilons, 1e-5, _FLOAT32_EPS])))
+        for plain, gate in itertools.product(candidates, _GATES if len(inputs) == 2 else (None,)):
+            formula = dataclasses.replace(plain, gate=gate)
             # A forward may branch on its input's rank, so each rank is confirmed on its own.
             shapes = [formula.shape] if formula.shape else [(24,), (40,)]
             ranks = [
@@ -157,7 +159,7 @@ def _agrees(twin: Any, formula: Formula, shape: tuple[int, ...], others: int) ->
     agrees = functools.partial(
         probe.agrees, functools.partial(type(twin).forward, twin), parameters=[*twin.parameters()]
     )
-    if not formula.is_gated:
+    if formula.gate is None:
         return agrees(ours, x)
-    gate = probe.scaled_rows(_MAGNITUDES, *x.shape[1:])
-    return formula.kind != "poly_norm" and not formula.axis and agrees(lambda x, gate: ours(x) * F.silu(gate), x, gate)
+    gate, opening = probe.scaled_rows(_MAGNITUDES, *x.shape[1:]), _GATES[formula.gate]
+    return formula.kind != "poly_norm" and not formula.axis and agrees(lambda x, gate: ours(x) * opening(gate), x, gate)

@@ -35,11 +35,11 @@ class Matcher:
     def __init__(self, nodes: list[Node], uses: Uses, recording: Recording) -> None:
         self.nodes, self._uses, self._recording = list(nodes), uses, recording
 
-    def fused(self) -> list[Node]:
+    def fused(self, modulates: bool = True) -> list[Node]:
         for op, match in (
             ("linear_module", self._mlp),
             ("mul", self._gate),
-            ("add", self._modulation),
+            *[("add", self._modulation)] * modulates,
             ("norm_module", self._norm),
             ("linear_module", self._projections),
         ):

@@ -74,7 +74,7 @@ def agrees(
     grad = random(*expected.shape)
     try:
         found = theirs(*leaves)
-        if not isinstance(found, Tensor) or found.shape != expected.shape or not _close(found, expected):
+        if not isinstance(found, Tensor) or found.shape != expected.shape or not is_close(found, expected):
             return False
         gradients = torch.autograd.grad(found, [*leaves, *parameters], grad)
     except Exception:  # Whatever the code rejects, it does not compute our formula there.
@@ -84,8 +84,8 @@ def agrees(
         (a, b) if index < len(leaves) else (a[None], b[None])
         for index, (a, b) in enumerate(zip(gradients, ours_gradients, strict=True))
     ]
-    return all(_close(a, b, _GRADIENT_TOLERANCE) for a, b in sliced)
+    return all(is_close(a, b, _GRADIENT_TOLERANCE) for a, b in sliced)
 
 
-def _close(found: Tensor, expected: Tensor, tolerance: float = _OUTPUT_TOLERANCE) -> bool:
+def is_close(found: Tensor, expected: Tensor, tolerance: float = _OUTPUT_TOLERANCE) -> bool:
     return all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True))

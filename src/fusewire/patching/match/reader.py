@@ -74,6 +74,8 @@ class Reader(Recording):
     stack: tuple[FunctionType, ...] = ()
     # The expression before the brackets of the latest call.
     called: ast.expr | None = None
+    # The methods and functions that are taken to have no effect.
+    pure_names = PURE
 
     def read_call(self, node: ast.Call) -> Value:
         raise NotImplementedError
@@ -106,7 +108,7 @@ class Reader(Recording):
                     self._assign(target, value)
         elif isinstance(node, ast.Expr):
             result = self.expression(node.value)
-            if self.nodes and self.nodes[-1].op in PURE and self.nodes[-1].targets == (result.code,):
+            if self.nodes and self.nodes[-1].op in self.pure_names and self.nodes[-1].targets == (result.code,):
                 # A call whose result is dropped is made for its effect: `meter.add(x)` is no tensor's method.
                 self.add(dataclasses.replace(self.nodes.pop(), op="call", pure=False))
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
@@ -352,6 +354,8 @@ class Reader(Recording):
         is_identity = isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot))
         if isinstance(node, ast.Subscript) and text == "{0}[{1}]" and (item := self._item(node, *operands)) is not None:
             return item
+        if (folded := self.folded(text, operands)) is not None:
+            return folded
         if is_identity and isinstance(operands[0], Present) and operands[1].code == "None":
             return literal(isinstance(node.ops[0], ast.IsNot))
         are_known = all(isinstance(operand, Known) if is_identity else is_data(operand) for operand in operands)
@@ -360,6 +364,10 @@ class Reader(Recording):
         names = {ast.Subscript: "getitem", ast.Compare: "compare", ast.Tuple: "tuple", ast.List: "tuple"}
         op = names.get(type(node)) or _OPERATORS.get(type(node.op), "operator")
         return self.emit(op, text.format(*(operand.code for operand in operands)), *operands)
+
+    def folded(self, text: str, operands: list[Value]) -> Value | None:
+        """The value of an operator, with `{0}` and so on in `text`, if that needs no node."""
+        return None
 
     def _item(self, node: ast.Subscript, base: Value, index: Value) -> Value | None:
         if isinstance(base, Known) and libraries.makes_activations(base.value) and is_data(index):

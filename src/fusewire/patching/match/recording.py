@@ -61,6 +61,8 @@ class Recording:
         self.volatile: set[str] = set()
         self.touched: set[nn.Module] = set()
         self.shaped_like: dict[str, Value] = {}
+        # By its variable, each object that the code fetches.
+        self.fetched: dict[str, Known] = {}
         self._numbers = itertools.count()
 
     def variable(self) -> str:
@@ -121,7 +123,9 @@ class Recording:
     def fetch(self, code: str, source: str, value: object, stable: bool, **more: Any) -> Known:
         """Fetch an object at this point of the code, since something may replace it before it is used."""
         stable = (stable or isinstance(function_behind(value), _FIXED)) and not isinstance(value, (list, dict, set))
-        return Known(self.emit("fetch", code).code, value, source, stable, **more)
+        known = Known(self.emit("fetch", code).code, value, source, stable, **more)
+        self.fetched[known.code] = known
+        return known
 
     def evaluate(self, template: str, *operands: Known, stable: bool = True) -> Known | None:
         """An expression over known operands, which stand in `template` as `{0}` and so on. None if it raises."""

@@ -82,6 +82,23 @@ def assigned_attributes(function: FunctionType, owner: type) -> frozenset[str]:
     return frozenset(step.argval for code in codes for step in dis.get_instructions(code) if step.opname in stores)
 
 
+def forwarded_call(function: FunctionType, bound: tuple[Any, ...] = ()) -> tuple[Any, ast.Call] | None:
+    """For a wrapper that only returns one call: the callee, and the call. Its first arguments are `bound`."""
+    code = function.__code__
+    match getattr(_wrapper_tree(function, code), "body", None):
+        case [ast.Return(ast.Call() as call)] if not any(isinstance(node, ast.Call) for node in ast.walk(call.func)):
+            with contextlib.suppress(AttributeError, LookupError, NameError, ValueError):
+                cells = zip(code.co_freevars, [cell.cell_contents for cell in function.__closure__ or ()], strict=True)
+                names = dict(cells) | dict(zip(code.co_varnames, bound, strict=False))
+                return eval(ast.unparse(call.func), function.__globals__, names), call
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _wrapper_tree(function: FunctionType, code: CodeType) -> ast.FunctionDef | None:
+    return verified_tree(code, function.__globals__)
+
+
 def undecorated(function: Any) -> Any:
     """The function inside any wrappers that `redecorated` can rebuild."""
     inner = getattr(function, "__wrapped__", None)

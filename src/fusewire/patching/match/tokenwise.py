@@ -39,6 +39,26 @@ def why_not(model: nn.Module, owner: nn.Module, blocks: list[nn.Module], is_idle
         module, name = module._modules[inner], f"{name}.{inner}".lstrip(".")  # type: ignore[assignment]
 
 
+def masks_router_logits(model: nn.Module) -> bool:
+    function = undecorated(type(model).forward)
+    return _masks_router_logits(function, function.__code__)
+
+
+@functools.lru_cache(maxsize=128)
+def _masks_router_logits(function: Any, code: Any) -> bool:
+    """Whether this forward only returns them, tests for them, and gives them to transformers' masked auxiliary loss."""
+    loss, harmless, reads = function.__globals__.get("load_balancing_loss_func"), list[ast.AST](), list[ast.AST]()
+    for node in ast.walk(verified_tree(code, function.__globals__) or ast.Attribute(attr=libraries.ROUTER_LOGITS)):  # type: ignore[call-arg]
+        match node:
+            case ast.Attribute(attr=libraries.ROUTER_LOGITS):
+                reads.append(node)
+            case ast.keyword(libraries.ROUTER_LOGITS, value) | ast.Compare(value, [ast.Is() | ast.IsNot()]):
+                harmless.append(value)
+            case ast.Call(ast.Name("load_balancing_loss_func"), [logits, _, _, ast.Name("attention_mask")]):
+                harmless += [logits] * getattr(loss, "__module__", "").startswith("transformers.")
+    return bool(reads) and all(node in harmless for node in reads)
+
+
 def _leads_to(child: Any, owner: nn.Module, block: nn.Module) -> bool:
     if child is None or child is owner:
         return child is owner
@@ -81,6 +101,8 @@ def _keeps_positions_apart(module: nn.Module) -> bool:
         return libraries.has_genuine_forward(kind)
     if norms.may_be_one(module) and not isinstance(formula := norms.find(module).formula, str):
         return formula.axis is None and len(formula.shape or [0]) == 1
+    if isinstance(module, nn.LayerNorm) and libraries.is_from_transformers(module):
+        return libraries.has_genuine_forward(kind) and len(module.normalized_shape) == 1
     known = _readings(kind.forward)
     if (found := next((answer for fits, answer in known if fits(module)), None)) is None:
         reader = _ShallowReader()

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from fusewire.patching import expert_padding
 from fusewire.patching.match import libraries, norms
 from fusewire.patching.match.blocks import CallKind
 from fusewire.patching.match.calls import FUSABLE
@@ -67,8 +66,7 @@ def _made(module: nn.Module) -> BlockPlan:
     fits, forward = reader.compiled_guards(), None
     if writer.fused:
         inner = planned if libraries.only_checkpoints(outermost) else guarded
-        has_experts = any(libraries.experts_interface_of(each) is not None for each in module.modules())
-        forward = redecorated(outermost, expert_padding.skipping(inner) if has_experts else inner)
+        forward = redecorated(outermost, inner)
     keywords, keeps_strides = tuple(reader.renamed_keywords), norms.may_be_one(module) and norms.keeps_strides(module)
     return BlockPlan(
         fits,

@@ -8,7 +8,6 @@ from fusewire.patching.match.layers import tensor_of
 from fusewire.patching.match.modules import Layer
 from fusewire.patching.match.patterns import common_owner
 from fusewire.patching.match.recording import Recording
-from fusewire.plan.attention_step import AttentionStep
 from fusewire.plan.block_plan import Fused
 from fusewire.plan.light_steps import AddStep, DropoutStep, GateStep, SplitStep, ViewStep
 from fusewire.plan.modulation_step import ModulationStep
@@ -24,9 +23,14 @@ _JOINED_LABELS = {"norm": "add + norm", "gate": "gated activation", "modulation"
 
 
 class ProgramBuilder:
-    """`results` are the variables that later code reads. `saved` are those that an earlier norm has saved."""
+    """`results` are the variables that later code reads. `saved` are those that an earlier norm has saved.
 
-    def __init__(self, recording: Recording, node: Node, results: list[str], saved: Collection[str]) -> None:
+    The variable `first` becomes the program's first input. By default that is the first one to be read.
+    """
+
+    def __init__(
+        self, recording: Recording, node: Node, results: list[str], saved: Collection[str], first: str | None = None
+    ) -> None:
         self._recording, self._nodes, self._changed = recording, node.parts, node.detail
         self._results, self._saved, self._count = results, saved, 1
         self._registers: dict[str, int] = {}
@@ -36,6 +40,8 @@ class ProgramBuilder:
         self.weights: dict[int, str] = {}
         self.scalars, self.modules = ["None"], ["None"]
         self.steps: list[Step] = []
+        if first is not None:
+            self._input(Value(first))
         for part in node.parts:
             self.steps += self._steps(part)
         self._join_adds(self.steps)
@@ -118,10 +124,6 @@ class ProgramBuilder:
             probability = self._scalar(f"{p.code} if {training.code} else 0.0")
             return DropoutStep(probability, (self._input(x),), (self._register(node.targets[0]),), (self._register(),))
         inputs, outputs = tuple(map(self._input, node.args)), tuple(map(self._register, node.targets))
-        if node.op == "attention":
-            self.attention = len(self.steps)
-            dropout, scale = self._scalar(node.detail.dropout), self._scalar(node.detail.scale)
-            return AttentionStep(inputs, outputs, dropout, scale, self._register(), self._registers_for(range(4)))
         if node.op == "split":
             return SplitStep(node.detail, inputs, outputs)
         if node.op == "products":

@@ -1,0 +1,90 @@
+"""Looks at a model's first training steps, and warns once if they are slower than its caller has reason to expect."""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewire.patching import report, verdict
+from fusewire.runtime import scopes
+from fusewire.runtime.devices import is_capturing
+from fusewire.runtime.guards import needs_formula
+from fusewire.runtime.internals import current_backward, dispatch_modes
+
+# It gets the verdict of the last step that is looked at.
+log = logging.getLogger("fusewire")
+# A trainer that reads the first step's logits makes the second keep its padding.
+_STEPS = 2
+
+
+class _PaddingCheck:
+    """Whether a mask hides any position. A GPU gives its answer when it gets there, and the host does not wait."""
+
+    def __init__(self, mask: Any) -> None:
+        self._is_full: Tensor | bool = True
+        self._copied: Any = None
+        if type(mask) is Tensor and mask.ndim == 2 and (mask.is_cuda or mask.is_cpu):
+            self._is_full = mask.all().to("cpu", non_blocking=True)
+            if mask.is_cuda:
+                self._copied = torch.cuda.current_stream(mask.device).record_event()
+
+    def is_ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def has_padding(self) -> bool:
+        return not self._is_full
+
+
+class _Review:
+    """All the modules of a model share one, since a trainer may call the model or any part of it."""
+
+    def __init__(self) -> None:
+        self.steps_left, self.is_in_a_call, self._has_warned = _STEPS, False, False
+        self.waiting: list[tuple[verdict.Step, _PaddingCheck]] = []
+
+    def run(self, model: nn.Module, mask: Any, call: Callable[[], Any]) -> Any:
+        check = _PaddingCheck(mask if self.steps_left else None)
+        outputs = scopes.with_attribute(self, "is_in_a_call", True, call)
+        if self.steps_left:
+            self.steps_left -= 1
+            if (step := report.step_of(model)) is not None:
+                self.waiting.append((step, check))
+        while self.waiting and self.waiting[0][1].is_ready():
+            step, check = self.waiting.pop(0)
+            self._tell(step, check.has_padding())
+        return outputs
+
+    def _tell(self, step: verdict.Step, is_padded: bool) -> None:
+        if not self._has_warned and (shortfalls := " ".join(verdict.shortfalls(step, is_padded))):
+            self._has_warned = True
+            warnings.warn(f"fusewire: {shortfalls}", stacklevel=1)
+        if not self.steps_left and not self.waiting:
+            log.info("fusewire, in the second training step:\n  %s", "\n  ".join(verdict.lines(step, is_padded)))
+
+
+_reviews: weakref.WeakKeyDictionary[nn.Module, _Review] = weakref.WeakKeyDictionary()
+
+
+def start_over(model: nn.Module) -> None:
+    for module in model.modules():
+        _reviews.pop(module, None)
+
+
+def watched(model: nn.Module, keywords: dict[str, Any], call: Callable[[], Any]) -> Any:
+    """Makes a call of the model. After the first steps, that takes one look-up more."""
+    if (review := _reviews.get(model)) is None:
+        review = next(filter(None, map(_reviews.get, model.modules())), None) or _Review()
+        _reviews.update(dict.fromkeys(model.modules(), review))
+    if not (review.steps_left or review.waiting) or review.is_in_a_call or not _is_a_training_step(model):
+        return call()
+    return review.run(model, keywords.get("attention_mask"), call)
+
+
+def _is_a_training_step(model: nn.Module) -> bool:
+    """A tracer or a capture would record the look at the mask as a part of the step."""
+    is_recorded = is_capturing() or needs_formula() or dispatch_modes()
+    return model.training and torch.is_grad_enabled() and current_backward() < 0 and not is_recorded

@@ -1,0 +1,93 @@
+"""What a training step gained from the patch, what it did not, and what to change for more."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from fusewire.patching.decision import Cause, Outcome, Refusal
+from fusewire.patching.state import Options
+from fusewire.plan.recompute import Level
+
+_TOPICS = {"unpad": "Padding", "graphs": "Graphs", "recompute": "Recomputation"}
+_WAYS_OUT = {
+    Cause.MIGHT_BE_READ: "If nobody needs the padded positions, pass unpad=True, or --unpad to fusewire run.",
+    Cause.OLD_LIBRARY: "Upgrade transformers.",
+}
+_USUAL_WAY_OUT = "Remove that cause, or pack the rows so that they need no padding."
+
+
+@dataclass(frozen=True)
+class Step:
+    """What is known of a model's last step. The mappings' keys are module names."""
+
+    options: Options
+    has_run: bool
+    stacks: Mapping[str, Outcome]
+    # What it means if there are none.
+    why_no_stacks: Refusal
+    fused: dict[str, str]
+    left: dict[str, str]
+    stepped_aside: dict[str, str]
+    # The layers that the patch has given its precision, each with why it ran in 16 bits after all.
+    in_8_bits: Mapping[str, str | None]
+
+    def described(self) -> dict[str, str]:
+        """By option, what it did."""
+        stacks = {name: outcome.described() for name, outcome in self.stacks.items()}
+        return {
+            option: "; ".join(f"{name}: " * (len(stacks) > 1) + outcome[option] for name, outcome in stacks.items())
+            for option in next(iter(stacks.values()), ())
+        }
+
+
+def lines(step: Step, may_be_padded: bool = True) -> list[str]:
+    done = [f"{_TOPICS[option]}: {text}" for option, text in step.described().items()]
+    if not done:
+        why = step.why_no_stacks.reason if step.has_run else "no training step has run yet"
+        done = [f"Padding, graphs and recomputation: none, since {why}"]
+    advice = [*shortfalls(step, may_be_padded and bool(step.stacks)), *_suggestions(step)]
+    return [*done, f"Fused: {_fused(step)}", *(f"For more: {each}" for each in advice)]
+
+
+def shortfalls(step: Step, is_padded: bool) -> Iterator[str]:
+    """What the caller has reason to expect and did not get, each with its cause and the way out."""
+    options = step.options
+    if not step.has_run:
+        return
+    if is_padded and options.unpad is not False and (kept := _why_padded(step)) is not None:
+        # Some reasons end with the same way out.
+        cause = kept.reason.partition("; unpad=True")[0]
+        yield f"The padding was kept: {cause}. {_WAYS_OUT.get(kept.cause, _USUAL_WAY_OUT)}"
+    if options.recompute and not any(outcome.levels for outcome in step.stacks.values()):
+        obstacles = [each for outcome in step.stacks.values() for each in outcome.obstacles or [outcome.why_padded]]
+        cause = next(filter(None, obstacles), step.why_no_stacks).reason
+        yield f'recompute="auto" had no effect: {cause}. Remove that cause, or leave the option out.'
+    if step.in_8_bits and all(step.in_8_bits.values()):
+        cause = next(iter(step.in_8_bits.values()))
+        yield f'precision="{options.precision}" had no effect: {cause}. Remove that cause, or leave the option out.'
+    if options.quantize_small and options.precision is None:
+        yield "quantize_small=True had no effect: it applies to 8 bits only. Pass a precision too."
+
+
+def _why_padded(step: Step) -> Refusal | None:
+    """A vision tower has no padding to drop, so one stack that drops it is enough. A language model's comes last."""
+    outcomes = list(step.stacks.values())
+    if any(outcome.has_dropped for outcome in outcomes):
+        return None
+    refusals = [outcome.why_padded for outcome in outcomes if outcome.why_padded] if outcomes else [step.why_no_stacks]
+    return max(reversed(refusals), key=lambda refusal: refusal.cause is Cause.MIGHT_BE_READ, default=None)
+
+
+def _suggestions(step: Step) -> Iterator[str]:
+    levels = {level for outcome in step.stacks.values() for level in outcome.levels}
+    if step.options.recompute is None and levels - {None, Level.NOTHING}:
+        yield 'If there is memory to spare, recompute="auto" keeps the activations that fit.'
+
+
+def _fused(step: Step) -> str:
+    ran = [label for name, label in step.fused.items() if name not in step.stepped_aside]
+    counts = Counter(kind for label in ran for kind in label.split(", "))
+    text = ", ".join(f"{kind} ×{count}" if count > 1 else kind for kind, count in counts.items()) or "nothing"
+    return (
+        f"{text}; {len(step.stepped_aside)} of {len(step.fused)} modules stepped aside" if step.stepped_aside else text
+    )

@@ -1,0 +1,87 @@
+"""Gated delta nets and short convolutions in a patched model."""
+
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from fusewire.bench.accuracy import relative_error
+from fusewire.patching.match import recurrences
+from tests.plan.test_mixed_blocks import LEFT, assert_close_step, pair
+from tests.support import families, models, padding
+from tests.support.padding import did, twins
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "olmo_hybrid", "lfm2"])
+@pytest.mark.slow(when=lambda family, interpreted: interpreted and family != "lfm2")
+def test_the_models_own_recurrence_never_runs(family, kernels):
+    patched, plain = pair(family, kernels.device)
+    inputs = padding.batch(LEFT, kernels.device)
+    with kernels.proves_kernels_ran():
+        assert_close_step(patched, plain, inputs)
+    with mock.patch("torch.nn.functional.conv1d", side_effect=AssertionError):
+        patched(**inputs).loss.backward()
+    assert did(patched, "unpad") == "dropped 6 of 24 positions"
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "reason"),
+    [
+        (("11100111", "11111111"), {}, "in the middle of a row"),
+        (LEFT, {"conv_bias": True}, "only padding on the right"),
+    ],
+)
+def test_padding_that_would_leave_a_trace_is_kept(rows, settings, reason):
+    model = families.language_model("lfm2", use_cache=False, **settings)
+    for name, weight in model.named_parameters():
+        weight.data += name.endswith("bias")
+    patched, plain = twins(model)
+    assert_close_step(patched, plain, padding.batch(rows))
+    assert reason in did(patched, "unpad")
+
+
+@pytest.mark.parametrize("with_bounds", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_packed_sequences_give_what_separate_ones_do(family, with_bounds, fastest):
+    (patched, plain), rows = pair(family, fastest.device), padding.of_lengths(9, 1, 4, device=fastest.device)
+    real = rows["attention_mask"].bool()
+    rows["labels"][:, 0] = -100
+    packed = {name: rows[name][real][None] for name in ("input_ids", "labels")}
+    packed["position_ids"] = (real.cumsum(1) - 1)[real][None]
+    if with_bounds:
+        bounds = torch.tensor([0, 9, 10, 14], dtype=torch.int32, device=fastest.device)
+        packed |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 9, "max_length_k": 9}
+    found, expected = models.loss_and_gradients(patched, packed), models.loss_and_gradients(plain, rows)
+    assert relative_error(padding.flat(found), padding.flat(expected)) < 1e-4
+    assert ("no recurrent state crosses" in did(patched, "unpad")) != with_bounds
+
+
+def test_the_cache_that_it_makes_unasked_can_be_used():
+    (patched, plain), inputs, results = twins(families.language_model("qwen3_5_text")), padding.batch(LEFT), []
+    for model in (plain, patched):
+        first = model(**inputs)
+        assert model is plain or did(patched, "unpad").startswith("dropped")
+        cache = first["cache" if "cache" in first else "past_key_values"]
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+        results.append(model(inputs["input_ids"][:, :1], mask, None, cache).logits)
+    assert relative_error(*results) < 1e-4
+
+
+def test_evaluation_and_generation_use_our_recurrence_too():
+    patched, plain = (model.eval() for model in twins(families.language_model("qwen3_5_text")))
+    inputs = {name: value for name, value in padding.batch(LEFT).items() if name != "labels"}
+    patched(**inputs)
+    with mock.patch.object(recurrences, "gated_delta_rule", side_effect=recurrences.gated_delta_rule) as ours:
+        found, expected = (m.generate(**inputs, max_new_tokens=3, do_sample=False) for m in (patched, plain))
+    assert torch.equal(found, expected)
+    assert ours.call_count == 1
+
+
+def test_a_recurrence_of_the_users_own_runs(monkeypatch):
+    patched, plain = pair("qwen3_5_text")
+    assert_close_step(patched, plain, padding.batch())
+    module = transformers.models.qwen3_5.modeling_qwen3_5
+    theirs = module.torch_chunk_gated_delta_rule
+    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", lambda q, k, v, **more: theirs(k, q, v, **more))
+    assert_close_step(patched, plain, padding.batch())
