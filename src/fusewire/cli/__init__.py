@@ -7,7 +7,7 @@ import typer
 
 from fusewire.bench.errors import UsageError
 from fusewire.bench.reports.escaping import printable
-from fusewire.cli import bench, compare, info, report
+from fusewire.cli import bench, compare, info, report, run
 from fusewire.runtime import backends
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(compare.compare)
 app.command()(bench.bench)
 app.command()(report.report)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewire.patching import report, verdict
+from fusewire.patching import report, state, verdict
 from fusewire.runtime import scopes
 from fusewire.runtime.devices import is_capturing
 from fusewire.runtime.guards import needs_formula
@@ -87,4 +87,5 @@ def watched(model: nn.Module, keywords: dict[str, Any], call: Callable[[], Any])
 def _is_a_training_step(model: nn.Module) -> bool:
     """A tracer or a capture would record the look at the mask as a part of the step."""
     is_recorded = is_capturing() or needs_formula() or dispatch_modes()
-    return model.training and torch.is_grad_enabled() and current_backward() < 0 and not is_recorded
+    is_repeated = current_backward() >= 0 or not state.is_reported()
+    return model.training and torch.is_grad_enabled() and not (is_repeated or is_recorded)

@@ -42,6 +42,10 @@ def unreported(call: Callable[[], Any]) -> Any:
     return scopes.with_attribute(_reporting, "is_on", False, call)
 
 
+def is_reported() -> bool:
+    return _reporting.is_on
+
+
 class Fusion:
     """What runs in place of one method of a module."""
 
