@@ -7,7 +7,15 @@ unexport PYTHONDONTWRITEBYTECODE
 CPP_SOURCES := $(shell find src -name '*.cpp' -o -name '*.h')
 CUDA_SOURCES := $(shell find src tests -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all test-gpu lint docs sanitize neon installation
+# Each of these has an environment of its own, since their requirements conflict.
+ENVIRONMENTS ?= build/environments
+FRAMEWORKS ?= llamafactory ms-swift axolotl
+packages.llamafactory := llamafactory==0.9.5
+packages.ms-swift := ms-swift==4.6.0
+packages.axolotl := axolotl==0.19.0
+packages.oldest := transformers==5.4.0 accelerate bitsandbytes hypothesis 'numpy<2.4' peft pytest pytest-xdist triton trl
+
+.PHONY: demo test test-all test-gpu test-frameworks test-oldest lint docs sanitize neon installation
 
 demo: $(VENV)/.demo
 	$(BIN)/fusewire compare
@@ -21,6 +29,14 @@ test-all: lint
 # GPU_PYTHON names an interpreter that has the packages already. Nothing is then installed or built.
 test-gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python) -m tests.support.gpu_run
+
+test-frameworks: $(VENV)/.dev $(FRAMEWORKS:%=$(ENVIRONMENTS)/%/.installed)
+	FUSEWIRE_ENVIRONMENTS="$(abspath $(ENVIRONMENTS))" $(BIN)/python -m pytest -q -rP --all tests/stacks/test_frameworks.py
+
+# With the lowest version of transformers that pyproject.toml accepts.
+test-oldest: $(ENVIRONMENTS)/oldest/.installed
+	$(ENVIRONMENTS)/oldest/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 \
+		tests/patching tests/plan tests/stacks/test_trl.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -57,3 +73,10 @@ $(VENV)/.demo: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP_SOURCES)
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.demo
+
+# LLaMA-Factory imports torchaudio, whose default build loads only beside torch's default build.
+$(ENVIRONMENTS)/%/.installed: pyproject.toml CMakeLists.txt $(CPP_SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(if $(filter llamafactory,$*),,$(@D)/bin/python tools/install_torch.py)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(packages.$*) --editable .
+	touch $@
