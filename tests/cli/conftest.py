@@ -7,7 +7,7 @@ from fusewire.cli import main
 
 
 @pytest.fixture
-def fusewire(capsys, monkeypatch, tmp_path):
+def fusewire(capfd, monkeypatch, tmp_path):
     """Runs the command in an empty folder. An exception that would show a traceback fails the test."""
     monkeypatch.chdir(tmp_path)
 
@@ -15,7 +15,7 @@ def fusewire(capsys, monkeypatch, tmp_path):
         monkeypatch.setattr(sys, "argv", ["fusewire", *map(str, arguments)])
         with pytest.raises(SystemExit) as stopped:
             main()
-        out, err = capsys.readouterr()
+        out, err = capfd.readouterr()
         return SimpleNamespace(status=stopped.value.code, out=out, err=err)
 
     return run

@@ -19,6 +19,7 @@ def test_trains_both_to_the_same_loss(fusewire):
     done = fusewire("compare", "polynorm-tiny", *QUICK, "--out", "run.jsonl")
     assert done.status == 0, done.err
     assert "The losses agree" in done.out
+    assert done.out.splitlines()[1] == "Padding: found no padding"
     assert "fusewire 4/4" in done.err
     contenders = json.loads(Path("run.jsonl").read_text())["contenders"]
     eager, ours = contenders["eager"], contenders["fusewire"]

@@ -132,3 +132,34 @@ def test_bad_input_gets_one_message(fusewire, rows, arguments, message):
     assert done.status == 2
     assert message in done.err
     assert "another" in Path("other.jsonl").read_text()
+
+
+def trained(**more):
+    times = dict.fromkeys(("step_ms", "kernel_total_ms", "first_pass_ms", "new_batches_ms"), 12345)
+    sizes = {"peak_bytes": 2**36, "reserved_bytes": 2**36, "tokens_per_second": 1e6, "first_step_seconds": 100}
+    return {"status": "ok", "losses": [12], "held_out_loss": 11, "spread": 0.1} | times | sizes | more
+
+
+def comparison(verdict):
+    recomputing = trained(verdict=[*verdict, "Recomputation: nothing"])
+    contenders = {"eager": trained(), "unsloth": trained(), "fusewire": trained(verdict=verdict)}
+    contenders["fusewire recompute=auto fp8-all"] = recomputing
+    return ROW | {"kind": "training", "steps": 3, "fine_tuning": {"real_share": 0.5}, "contenders": contenders}
+
+
+@pytest.mark.parametrize("format", ["terminal", "markdown", "html"])
+def test_a_comparison_opens_with_the_verdict_as_text(fusewire, format):
+    out = fusewire("report", save("a.jsonl", comparison(["Padding: dropped 3", NAME])), "--format", format).out
+    assert out.count("Padding: dropped 3") == 1
+    assert out.index("Padding") < out.index("fp8-all: Recomputation: nothing") < out.index("tokens/s")
+    assert "\x1b" not in out
+    assert ("<script>" in out) == (format == "terminal")
+
+
+def test_a_comparison_fits_100_columns_with_all_its_figures(fusewire):
+    lines = fusewire("report", save("a.jsonl", comparison(["Padding: " + "long " * 40]))).out.splitlines()
+    assert max(map(len, lines)) <= 100
+    figures = [cell for line in lines if line.startswith(" unsloth") for cell in line.split()[1:]]
+    assert " ".join(figures) == (
+        "1,000,000 12,345 12,345 1.00× 10.0% 1.00× 64.00 64.00 100.00 12,345 (1.00×) 12,345 (1.00×) 12.0000 11.0000"
+    )

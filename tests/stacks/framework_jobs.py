@@ -92,7 +92,13 @@ class Job(NamedTuple):
         settings = {"base_model": "model", "datasets": [{"path": "alpaca/train.jsonl", "type": "alpaca"}]}
         settings |= {"micro_batch_size": 4, "gradient_accumulation_steps": 1, "sequence_len": 512}
         settings |= {"optimizer": "sgd", "lr_scheduler": "constant", "warmup_steps": 0, "gradient_checkpointing": True}
-        settings |= {"bf16": False, "fp16": False, "float32": True, "attn_implementation": "sdpa", "dataset_num_proc": 1}
+        settings |= {
+            "bf16": False,
+            "fp16": False,
+            "float32": True,
+            "attn_implementation": "sdpa",
+            "dataset_num_proc": 1,
+        }
         if self.adapters:
             settings |= {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
         return "axolotl", "train", self._config(output, _TRAINING | settings | more)

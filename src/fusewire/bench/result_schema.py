@@ -71,6 +71,7 @@ _TRAINED: dict[str, Rule] = {
     "spread": _optional(_number),
     "losses": _list_of(_optional(_number)),
     "held_out_loss": _optional(_number),
+    "verdict": _optional(_list_of(_text)),
     "kernel_ms": _optional(lambda value: isinstance(value, dict) and all(map(_number, value.values()))),
 }
 

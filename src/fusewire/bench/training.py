@@ -102,6 +102,7 @@ def train(
         "held_out_loss": held_out,
         "trained_parameters": sum(parameter.numel() for parameter in trained),
         "fused_modules": len(report.fused),
+        **({"verdict": report.verdict} if report.verdict else {}),
         "layers_in_8_bits": sum(
             label == f"linear ({precision})" and name not in report.stepped_aside
             for name, label in report.fused.items()

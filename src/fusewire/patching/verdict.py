@@ -11,9 +11,9 @@ from fusewire.plan.recompute import Level
 _TOPICS = {"unpad": "Padding", "graphs": "Graphs", "recompute": "Recomputation"}
 _WAYS_OUT = {
     Cause.MIGHT_BE_READ: "If nobody needs the padded positions, pass unpad=True, or --unpad to fusewire run.",
-    Cause.OLD_LIBRARY: "Upgrade transformers.",
+    Cause.OLD_LIBRARY: "To drop padding, upgrade transformers.",
 }
-_USUAL_WAY_OUT = "Remove that cause, or pack the rows so that they need no padding."
+_USUAL_WAY_OUT = "To drop padding, remove what keeps it, or pack the rows so that they have none."
 
 
 @dataclass(frozen=True)
@@ -45,26 +45,31 @@ def lines(step: Step, may_be_padded: bool = True) -> list[str]:
     if not done:
         why = step.why_no_stacks.reason if step.has_run else "no training step has run yet"
         done = [f"Padding, graphs and recomputation: none, since {why}"]
-    advice = [*shortfalls(step, may_be_padded and bool(step.stacks)), *_suggestions(step)]
+    kept = _why_padded(step) if may_be_padded and step.stacks else None
+    advice = [*([_way_out(kept)] if kept else []), *_idle_options(step), *_suggestions(step)]
     return [*done, f"Fused: {_fused(step)}", *(f"For more: {each}" for each in advice)]
 
 
 def shortfalls(step: Step, is_padded: bool) -> Iterator[str]:
     """What the caller has reason to expect and did not get, each with its cause and the way out."""
-    options = step.options
-    if not step.has_run:
-        return
-    if is_padded and options.unpad is not False and (kept := _why_padded(step)) is not None:
+    if is_padded and (kept := _why_padded(step)) is not None:
         # Some reasons end with the same way out.
-        cause = kept.reason.partition("; unpad=True")[0]
-        yield f"The padding was kept: {cause}. {_WAYS_OUT.get(kept.cause, _USUAL_WAY_OUT)}"
-    if options.recompute and not any(outcome.levels for outcome in step.stacks.values()):
+        yield f"The padding was kept: {kept.reason.partition('; unpad=True')[0]}. {_way_out(kept)}"
+    yield from _idle_options(step)
+
+
+def _way_out(kept: Refusal) -> str:
+    return _WAYS_OUT.get(kept.cause, _USUAL_WAY_OUT)
+
+
+def _idle_options(step: Step) -> Iterator[str]:
+    options = step.options
+    if options.recompute and step.has_run and not any(outcome.levels for outcome in step.stacks.values()):
         obstacles = [each for outcome in step.stacks.values() for each in outcome.obstacles or [outcome.why_padded]]
         cause = next(filter(None, obstacles), step.why_no_stacks).reason
         yield f'recompute="auto" had no effect: {cause}. Remove that cause, or leave the option out.'
-    if step.in_8_bits and all(step.in_8_bits.values()):
-        cause = next(iter(step.in_8_bits.values()))
-        yield f'precision="{options.precision}" had no effect: {cause}. Remove that cause, or leave the option out.'
+    if step.in_8_bits and all(causes := list(step.in_8_bits.values())):
+        yield f'precision="{options.precision}" had no effect: {causes[0]}. Change that, or leave the option out.'
     if options.quantize_small and options.precision is None:
         yield "quantize_small=True had no effect: it applies to 8 bits only. Pass a precision too."
 
@@ -72,7 +77,7 @@ def shortfalls(step: Step, is_padded: bool) -> Iterator[str]:
 def _why_padded(step: Step) -> Refusal | None:
     """A vision tower has no padding to drop, so one stack that drops it is enough. A language model's comes last."""
     outcomes = list(step.stacks.values())
-    if any(outcome.has_dropped for outcome in outcomes):
+    if step.options.unpad is False or any(outcome.has_dropped for outcome in outcomes):
         return None
     refusals = [outcome.why_padded for outcome in outcomes if outcome.why_padded] if outcomes else [step.why_no_stacks]
     return max(reversed(refusals), key=lambda refusal: refusal.cause is Cause.MIGHT_BE_READ, default=None)

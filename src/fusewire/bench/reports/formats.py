@@ -16,6 +16,8 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 3px 10px; text-align: right; white-space: nowrap; border-bottom: 1px solid #ddd; }
 th:first-child, td:first-child { text-align: left; }
 div { overflow-x: auto; }
+ul { list-style: none; margin: 0 0 1em; padding: 0.5em 1em; border-left: 3px solid #888; background: #f5f5f5; }
+li { margin: 0.25em 0; overflow-wrap: anywhere; }
 p { color: #555; margin: 0.4em 0; }
 svg { max-width: 100%; margin: 1em 1em 0 0; vertical-align: top; }
 """
@@ -28,7 +30,9 @@ def markdown(tables: Sequence[Table]) -> str:
     blocks = []
     for table in tables:
         rule = "| --- |" + " ---: |" * (len(table.header) - 1)
-        blocks += [f"**{for_markdown(table.title)}**", "\n".join([line(table.header), rule, *map(line, table.rows)])]
+        blocks += [f"**{for_markdown(table.title)}**"]
+        blocks += ["\n".join(f"- {for_markdown(each)}" for each in table.verdict)] * bool(table.verdict)
+        blocks += ["\n".join([line(table.header), rule, *map(line, table.rows)])]
         blocks += [" ".join(map(for_markdown, table.notes))] * bool(table.notes)
     return "\n\n".join(blocks) + "\n"
 
@@ -77,7 +81,9 @@ def page(tables: Sequence[Table], plots: Iterable[str], rows: Sequence[Row]) -> 
     ]
     parts += ["<h1>fusewire results</h1>", *(f"<p>{for_html(machine)}</p>" for machine in machines)]
     for table in tables:
-        parts += [f"<h2>{for_html(table.title)}</h2><div><table>", line("th", table.header)]
+        parts += [f"<h2>{for_html(table.title)}</h2>"]
+        parts += ["<ul>", *(f"<li>{for_html(each)}</li>" for each in table.verdict), "</ul>"] * bool(table.verdict)
+        parts += ["<div><table>", line("th", table.header)]
         parts += [*(line("td", cells) for cells in table.rows), "</table></div>"]
         parts += [f"<p>{for_html(note)}</p>" for note in table.notes]
     return "\n".join([*parts, "<h2>Plots</h2>", *plots, "</html>\n"])

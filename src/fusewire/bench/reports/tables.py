@@ -1,7 +1,7 @@
 """Result rows as tables of text."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewire.bench.reports import figures
 from fusewire.bench.results import OURS, Row, is_ours
@@ -13,6 +13,10 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     notes: list[str]
+    # Lines that come between the title and the figures.
+    verdict: Sequence[str] = ()
+    # Whether it has so few rows that a terminal may show its columns in parts, one below the other.
+    may_be_cut: bool = False
 
 
 Column = Callable[[Row], str]
@@ -166,6 +170,13 @@ def _caveats(row: Row, finished: Sequence[Row]) -> Iterator[str]:
         yield f"The comparison was stopped before it had measured {', '.join(unfinished)}."
 
 
+def _verdict(finished: Sequence[Row]) -> list[str]:
+    """That of our first run, and for each further one the lines that differ."""
+    verdicts = {run["name"]: run["verdict"] for run in finished if run.get("verdict")}
+    first = verdicts.pop(OURS, [])
+    return first + [f"{name}: {line}" for name, lines in verdicts.items() for line in lines if line not in first]
+
+
 def _training_tables(row: Row) -> Iterator[Table]:
     runs = [{"name": name, **entry} for name, entry in row["contenders"].items()]
     finished = [run for run in runs if run["status"] == "ok"]
@@ -215,12 +226,13 @@ def _training_tables(row: Row) -> Iterator[Table]:
     notes += [*_omissions(row), *_caveats(row, finished), *_ties(row)]
     if any(run["name"].startswith("torchao") for run in finished):
         notes.append("torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only.")
-    yield _table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", runs, columns, notes)
+    table = _table(f"{row['case']}, {row['steps']} steps, {row['machine']['device']}", runs, columns, notes)
+    yield replace(table, verdict=_verdict(finished), may_be_cut=True)
 
     if profiled := [run for run in finished if run.get("kernel_ms")]:
         kinds = list(dict.fromkeys(kind for run in profiled for kind in run["kernel_ms"]))
         lines = [[run["name"], *(f"{run['kernel_ms'].get(kind, 0):.1f}" for kind in kinds)] for run in profiled]
-        yield Table(f"{row['case']}: ms by kind of kernel", ["run", *kinds], lines, [])
+        yield Table(f"{row['case']}: ms by kind of kernel", ["run", *kinds], lines, [], may_be_cut=True)
 
 
 def tables_of(rows: Sequence[Row]) -> list[Table]:
