@@ -21,7 +21,7 @@ KERNELS = {
     "carry_state",
     "carry_gradient",
     "pair_gradients",
-    "query_gradient",
+    "chunk_query_gradient",
     "key_and_gate_gradients",
 }
 

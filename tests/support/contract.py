@@ -9,6 +9,8 @@ from fusewire.bench.spec import as_tuple
 
 # Skewed routing differs only in its speed. Experts in 8 bits have kernels of their own on a GPU only.
 _REPEATS = ("moe_mlp.skewed", "moe_mlp.fp8", *("moe_mlp.int8", "moe_mlp.fp8-all") * (not torch.cuda.is_available()))
+# The delta rule's own tests pack sequences in more ways than its benchmark does.
+_REPEATS += ("gated_delta_rule.packed",)
 SPECS = {name: spec for name, spec in all_specs().items() if name not in _REPEATS}
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPE = (3, 8, 40)

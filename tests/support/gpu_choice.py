@@ -50,6 +50,7 @@ _CHOICE = {
     },
     "kernels/triton/test_gates.py": {"ordinary_shapes[*-float16]": _ALL},
     "ops/test_conv.py": {"packed_sequences_with_states[*-4-silu]": _ALL, "a_graph_is_replayed_*": _REAL},
+    "ops/test_delta_rule.py": {"ragged_sequences_with_states[*bfloat16*]": _ALL, "a_graph_is_replayed_*": _REAL},
     "ops/test_moe.py": {
         "any_routing[*]": _ALL,
         "in_8_bits_each_expert_is_a_layer[*-fp8-all]": _REAL,

@@ -13,7 +13,7 @@ _SWITCHES = [name for name, kind in Problem.__annotations__.items() if kind is b
 # The starts of the names of kernels that only some GPUs launch.
 _SERVED_BY = {
     ("hopper.",): lambda gpu: gpu.capability == 90,
-    ("triton.attention.", "triton.delta_rule."): lambda gpu: gpu.capability >= 80,
+    ("triton.attention.",): lambda gpu: gpu.capability >= 80,
     ("triton.gemm.grouped._zero_if_unused",): lambda gpu: gpu.capability in (90, 100),
     ("triton.rowwise.channel_kernels.held_backward",): lambda gpu: gpu.shared_memory > 200_000,
     (
@@ -23,6 +23,7 @@ _SERVED_BY = {
     ): lambda gpu: gpu.capability >= 89,
     (
         "triton.gemm.",
+        "triton.delta_rule.",
         "triton.quantize.kernels.largest",
         "triton.quantize.four_bit_kernels.largest_scales",
         "triton.quantize.four_bit_kernels.expand_transposed",

@@ -11,7 +11,18 @@ import torch
 from fusewire import __version__
 from fusewire.bench.errors import UsageError, first_line
 
-_PACKAGES = ("torch", "triton", "transformers", "peft", "trl", "liger-kernel", "torchao", "unsloth", "onnxruntime")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "peft",
+    "trl",
+    "liger-kernel",
+    "torchao",
+    "unsloth",
+    "fla-core",
+    "onnxruntime",
+)
 
 
 def pick_device(name: str | None) -> torch.device:

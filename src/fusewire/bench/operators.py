@@ -175,7 +175,7 @@ def warm(case: Case | ListCase, device: torch.device, against: Sequence[str]) ->
     torch._inductor.config.compile_threads = 1
     _warmed[case] = _contenders(case, device, against)
     for name, function in _warmed[case].items():
-        if is_ours(name) or name in (*peers.COMPILED_PEERS, "liger"):
+        if is_ours(name) or name in (*peers.COMPILED_PEERS, "liger", "fla"):
             with contextlib.suppress(Exception):  # `measure` meets the same failure, and reports it.
                 accuracy.evaluate(function, *_build(case, device))
             if device.type == "cuda":

@@ -43,7 +43,7 @@ def causal_conv1d(
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', got {activation!r}")
     if cu_seqlens is not None:
-        _check_bounds(cu_seqlens, input, sequences)
+        checks.bounds(cu_seqlens, "input", input, sequences)
         sequences = cu_seqlens.shape[0] - 1
     if initial_state is not None:
         checks.companion("initial_state", initial_state, input, (sequences, weight.shape[1] - 1, channels))
@@ -52,19 +52,6 @@ def causal_conv1d(
     y, state = CAUSAL_CONV1D((x, weight, bias, cu_seqlens, initial_state), (activation, bool(return_state)))
     y = y.view(input.shape) if input.ndim > 3 else y
     return (y, state) if return_state else y
-
-
-def _check_bounds(cu_seqlens: Tensor, input: Tensor, batch: int) -> None:
-    if not isinstance(cu_seqlens, Tensor):
-        raise TypeError(f"cu_seqlens must be a tensor, got {type(cu_seqlens).__name__}")
-    if cu_seqlens.dtype is not torch.int32:
-        raise TypeError(f"cu_seqlens must be int32, got {cu_seqlens.dtype}")
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 1:
-        raise ValueError(f"cu_seqlens must have shape (sequences + 1,), got {tuple(cu_seqlens.shape)}")
-    if cu_seqlens.device != input.device:
-        raise ValueError(f"cu_seqlens must be on {input.device} like input, got {cu_seqlens.device}")
-    if batch != 1:
-        raise ValueError(f"cu_seqlens must go with a batch of one row, got input of shape {tuple(input.shape)}")
 
 
 def _allocate(

@@ -49,7 +49,7 @@ def gated_delta_rule(
     checks.companion("beta", beta, q, v.shape[:3])
     sequences = batch
     if cu_seqlens is not None:
-        _check_bounds(cu_seqlens, q)
+        checks.bounds(cu_seqlens, "q", q, q.shape[0])
         sequences = cu_seqlens.shape[0] - 1
     if initial_state is not None:
         checks.companion("initial_state", initial_state, q, (sequences, v.shape[2], key_width, v.shape[3]))
@@ -59,19 +59,6 @@ def gated_delta_rule(
     keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     output, state, *_ = GATED_DELTA_RULE(tensors, (scale, bool(normalize_qk), bool(return_state), keep))
     return (output, state) if return_state else output
-
-
-def _check_bounds(cu_seqlens: Tensor, q: Tensor) -> None:
-    if not isinstance(cu_seqlens, Tensor):
-        raise TypeError(f"cu_seqlens must be a tensor, got {type(cu_seqlens).__name__}")
-    if cu_seqlens.dtype is not torch.int32:
-        raise TypeError(f"cu_seqlens must be int32, got {cu_seqlens.dtype}")
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
-        raise ValueError(f"cu_seqlens must hold at least one start and the end, got shape {tuple(cu_seqlens.shape)}")
-    if cu_seqlens.device != q.device:
-        raise ValueError(f"cu_seqlens must be on {q.device} like q, got {cu_seqlens.device}")
-    if q.shape[0] != 1:
-        raise ValueError(f"cu_seqlens must go with a batch of one row, got q of shape {tuple(q.shape)}")
 
 
 def _scale_for(q: Tensor, scale: float | None) -> float:

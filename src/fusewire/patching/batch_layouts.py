@@ -142,7 +142,8 @@ class Layouts:
             return self._refused(hidden, masking, reason, is_real.flatten() if is_masked else None)
         if is_real.all() and not starts[:, 1:].any() and window is None:
             return self._of_full_rows(hidden, bool(masking.causal)), None
-        self.stops_leaks |= kind is MaskKind.RECURRENT and masking.cu_seqlens is None and bool(starts[:, 1:].any())
+        is_told = kind is not MaskKind.RECURRENT or masking.cu_seqlens is not None or masking.seq_idx is not None
+        self.stops_leaks |= not is_told and bool(starts[:, 1:].any())
         tokens = int(is_real.sum()) if self.why_padded else self._rounded(hidden, int(is_real.sum()))
         layout = layouts.of_sequences(is_real, starts, bool(masking.causal), window, tokens, hidden.device)
         return layout, is_real.flatten()

@@ -19,6 +19,8 @@ Results = Sequence[Tensor | None]
 Passes = Callable[[Sequence[Tensor], Sequence[Tensor]], Iterator[Results]]
 # Before a capture of this size the allocator's cache is emptied, since it holds a launched step's activations.
 _LARGE_BYTES = 2**30
+# A pool grows by at least one of this many parts.
+_GROWTH_PARTS = 4
 
 
 class Graph(NamedTuple):
@@ -83,7 +85,7 @@ class Pool:
         self.device, self._handle = device, torch.cuda.graph_pool_handle()
         # A generator is of no use to other threads while it is captured, so the graphs have one of their own.
         self.generator, self.has_drawn = torch.Generator(device), False
-        self.nbytes = 0
+        self.nbytes = self._reserved = 0
 
     def capture(
         self, passes: Passes, count: int, inputs: Sequence[Tensor], weights: Sequence[Tensor], expected_bytes: int
@@ -96,6 +98,7 @@ class Pool:
         own: list[Tensor] = []
 
         def all_passes() -> Iterator[Results]:
+            self._reserve(expected_bytes)
             own.extend(like.new_empty(like.shape) for like in inputs)
             yield from passes(own, weights)
 
@@ -104,6 +107,12 @@ class Pool:
             graphs = [self._graph(remaining) for _ in range(count)]
         self.nbytes += max(torch.cuda.memory_reserved(device) - before, 0)
         return Capture(list(map(_borrowed, own)), graphs)
+
+    def _reserve(self, nbytes: int) -> None:
+        """In a few large pieces. Pieces that were cut to one batch's tensors would be of no use to a larger one."""
+        if nbytes > self._reserved:
+            piece = max(nbytes - self._reserved, nbytes // _GROWTH_PARTS)
+            self._reserved += torch.empty(piece, dtype=torch.uint8, device=self.device).nbytes
 
     def _graph(self, passes: Iterator[Results]) -> Graph:
         graph, self.has_drawn = torch.cuda.CUDAGraph(), False

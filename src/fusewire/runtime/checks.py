@@ -21,6 +21,20 @@ def floating(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
 
 
+def bounds(cu_seqlens: Tensor, name: str, batch: Tensor, rows: int) -> None:
+    """Check the boundaries of the sequences that are packed into `batch`, which has this many `rows`."""
+    if not isinstance(cu_seqlens, Tensor):
+        raise TypeError(f"cu_seqlens must be a tensor, got {type(cu_seqlens).__name__}")
+    if cu_seqlens.dtype is not torch.int32:
+        raise TypeError(f"cu_seqlens must be int32, got {cu_seqlens.dtype}")
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
+        raise ValueError(f"cu_seqlens must hold at least one start and the end, got shape {tuple(cu_seqlens.shape)}")
+    if cu_seqlens.device != batch.device:
+        raise ValueError(f"cu_seqlens must be on {batch.device} like {name}, got {cu_seqlens.device}")
+    if rows != 1:
+        raise ValueError(f"cu_seqlens must go with a batch of one row, got {name} of shape {tuple(batch.shape)}")
+
+
 def companion(name: str, tensor: Tensor, input: Tensor, shape: Sequence[int] | None) -> None:
     """Check a floating-point tensor that goes with `input`."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES or tensor.layout is not _STRIDED:

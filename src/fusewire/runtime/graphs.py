@@ -17,8 +17,6 @@ from fusewire.runtime.capture import Capture, Passes, Results
 # An arena keeps graphs for this many states of the weights, such as with and without adapters, and this many for each.
 _MOST_STATES, _MOST_CAPTURES = 3, 64
 _MOST_FAILURES = 3
-# A pool above this size is begun anew for a larger batch, whose tensors would not fit into its gaps.
-_SMALL_POOL_BYTES = 2**30
 # Shares of a GPU's memory: what graphs may always hold, what they keep while idle, and what all may fill together.
 _ALWAYS, _IDLE, _FULL = 1 / 64, 1 / 16, 0.95
 # The one thread that may capture now. A lock would stay taken if Ctrl-C came just after it was.
@@ -72,7 +70,6 @@ class _Arena:
     def empty(self) -> None:
         """A running lease keeps its own capture, and with it the old pool."""
         self.pool: capture.Pool | None = None
-        self.largest = 0
         for state in self.states:
             state.captures = {}
 
@@ -182,14 +179,10 @@ class Graphs:
         try:
             if _capturing.setdefault("thread", threading.get_ident()) != threading.get_ident():
                 return None
-            if arena.pool is not None and arena.pool.nbytes > _SMALL_POOL_BYTES:  # noqa: SIM102
-                if request.expected_bytes > arena.largest:
-                    arena.empty()
             _all_graphs().add(self)
             pool = arena.pool or capture.Pool(request.inputs[0].device)
             found = pool.capture(request.passes, request.count, request.inputs, request.weights, request.expected_bytes)
-            arena.pool, arena.largest = pool, max(arena.largest, request.expected_bytes)
-            state.captures[request.size] = found
+            arena.pool, state.captures[request.size] = pool, found
             return found
         except BaseException as error:
             arena.empty()

@@ -132,7 +132,8 @@ class BlockReader(ModuleReader):
         self._unread = unread
         # With those of every attempt that has failed, since under other settings it might not.
         self.all_guards: dict[str, str] = {}
-        self._tensors: set[str] = set()
+        # The variables that are known to hold tensors, and those with what another block has shared.
+        self._tensors, self._shared = set[str](), set[str]()
         # The keywords that each `**kwargs` holds, and the type of each cache.
         self._keywords: dict[str, dict[str, Value]] = {}
         self.caches: dict[str, type] = {}
@@ -175,6 +176,8 @@ class BlockReader(ModuleReader):
     def add(self, node: Node) -> None:
         super().add(node)
         self._tensors.update(node.targets if node.op in _GIVING_TENSORS else ())
+        is_shared = node.op in ("getitem", "unpack") and node.args[0].code in self.mappings | self._shared
+        self._shared.update(node.targets if is_shared else ())
 
     def guard(self, test: str, failure: str, required: bool = True) -> None:
         super().guard(test, failure, required)
@@ -237,6 +240,8 @@ class BlockReader(ModuleReader):
         method = getattr(node.func, "attr", None)
         if base in self._keywords and method == "get" and isinstance(name := node.args[0], ast.Constant):
             return self._keywords[base].get(name.value) or self.expression((*node.args, ast.Constant(None))[1])  # type: ignore[arg-type]
+        if base in self._shared and method == "to" and [getattr(a, "attr", "") for a in node.args] == ["device"]:
+            return Value(base)  # All that a program reads is checked to be on one device.
         if base in self.caches and method == "update" and len((given := self._arguments(node)).positional) > 1:
             # An empty cache returns the keys and values that it is given, so it can be filled after the block.
             rest = Arguments([Value("k"), Value("v"), *given.positional[2:]], given.keywords)

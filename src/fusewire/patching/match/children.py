@@ -73,12 +73,17 @@ def _only_casts(module: nn.Module) -> bool:
         function, bound = function.func, function.args
     elif type(function) is MethodType:
         function, bound = function.__func__, (function.__self__,)
+    if libraries.only_moves_its_input(function):
+        return bound == (module,) and _is_own_forward(vars(module).get("forward_origin"), module)
     if not isinstance(function, FunctionType) or (found := forwarded_call(function, bound)) is None:
         return False
     (callee, call), parameters = found, list(inspect.signature(function, follow_wrapped=False).parameters)
     match call:
         case ast.Call(args=[ast.Call(ast.Attribute(ast.Name(name), method)) as cast], keywords=[]) if method in CASTS:
             is_cast = [node for node in ast.walk(cast) if isinstance(node, ast.Call)] == [cast]
-            is_own = callee == type(module).forward.__get__(module) or state.is_added("forward", callee)
-            return is_cast and is_own and parameters[len(bound) :] == [name]
+            return is_cast and _is_own_forward(callee, module) and parameters[len(bound) :] == [name]
     return False
+
+
+def _is_own_forward(callee: object, module: nn.Module) -> bool:
+    return callee == type(module).forward.__get__(module) or state.is_added("forward", callee)

@@ -235,6 +235,19 @@ def only_asks_for_gradients(hook: Any) -> bool:
     return _is(hook, "transformers", "make_inputs_require_grads") or _is(hook, "peft", "make_inputs_require_grad")
 
 
+def checkpoint_behind(function: Any) -> Any:
+    """For LLaMA-Factory's wrapper, which only spares frozen blocks their checkpoint, the function that it calls."""
+    if not _is(function, "llamafactory", "custom_gradient_checkpointing_func"):
+        return None
+    return inspect.getclosurevars(function).nonlocals.get("gradient_checkpointing_func")
+
+
+def only_moves_its_input(function: Any) -> bool:
+    """ms-swift's forward for an adapter's layers. It moves their input to their device, and calls `forward_origin`."""
+    names = {"hasattr", "weight", "weight0", "device", "to", "forward_origin"}
+    return _is(function, "swift", "keep_device_forward") and names.issuperset(function.__code__.co_names)
+
+
 def checkpoints_in_call(kind: type) -> bool:
     """Some releases of transformers checkpoint in a block's `__call__`, and later ones around its forward."""
     return _is(kind.__call__, "transformers", "__call__") and hasattr(kind, "gradient_checkpointing")

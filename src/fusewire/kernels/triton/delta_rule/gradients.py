@@ -85,7 +85,7 @@ def pair_gradients(
 
 
 @kernel
-def query_gradient(
+def chunk_query_gradient(
     cu_seqlens_ptr,
     queries_ptr,
     keys_ptr,

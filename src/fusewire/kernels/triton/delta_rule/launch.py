@@ -160,7 +160,7 @@ def _chunk_gradients(
     launch = plan(device, gradients.pair_gradients, sizes, dy.stride, dv.stride)
     launch(device, programs, (*keys, g, beta, kept.errors, dy.tensor, dv.tensor, *dpairs), tokens, sequences, scale)
 
-    launch = plan(device, gradients.query_gradient, sizes, dy.stride, dq.stride)
+    launch = plan(device, gradients.chunk_query_gradient, sizes, dy.stride, dq.stride)
     for_queries = solved.q_factors, solved.since_start, kept.states, dy.tensor, dqk, dlogs_read
     launch(device, programs, (*keys, *for_queries, dq.tensor), tokens, sequences, scale)
 
