@@ -10,7 +10,7 @@ import torch
 
 # The first match counts. Short whole names are those of fusewire's own kernels.
 _PATTERNS = {
-    "recurrences": r"^(carry_\w+|solve_chunks|pair_gradients|chunk_query_gradient|key_and_gate_gradients|conv_\w+|decay_gates_\w+)$|chunk_",
+    "recurrences": r"^(carry_\w+|solve_chunks|(pair|key_and_gate)_gradients|conv_\w+|decay_gates_\w+)$|chunk_",
     "attention": r"flash|fmha|sdpa|attention|cudnn::fusion|^(query|key)_gradients?$",
     "products": r"gemm|nvjet|cutlass|xmma|cublas|gemv|^_(fprop|dgrad|wgrad|second|add_parts)$",
     "optimizer": r"^(measure|total|prepare|update|update_scale|ratios|tensor_sums)$|multi_tensor|lpnorm",
