@@ -75,7 +75,7 @@ class Job(NamedTuple):
         return "trl", "sft", "--config", self._config(output, _TRAINER | settings | {"use_peft": self.adapters})
 
     def llamafactory(self, output):
-        table = {"tiny": {"file_name": "train.jsonl", "columns": {"query": None}}}
+        table = {"tiny": {"file_name": "train.jsonl", "columns": {"prompt": "instruction", "response": "output"}}}
         (self.folder / "alpaca" / "dataset_info.json").write_text(json.dumps(table))
         settings = {"model_name_or_path": "model", "dataset_dir": "alpaca", "dataset": "tiny", "template": "default"}
         settings |= {"stage": "sft", "do_train": True, "finetuning_type": "lora" if self.adapters else "full"}

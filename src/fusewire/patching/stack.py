@@ -96,6 +96,8 @@ def _is_torchs_checkpoint(function: Any) -> bool:
         return not (function.args or function.keywords.keys() - {_REENTRANT}) and _is_torchs_checkpoint(function.func)
     if function is checkpoint or not isinstance(function, FunctionType):
         return function is checkpoint
+    if (inner := libraries.checkpoint_behind(function)) is not None:
+        return _is_torchs_checkpoint(inner)
     match forwarded_call(function):
         case callee, ast.Call(_, [ast.Starred(ast.Name())], keywords) if callee is not function:
             are_usual = all(

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -236,7 +237,8 @@ class StackCall:
     def _as_usual(self, call: _BlockCall, refusal: Refusal) -> Any:
         block, args, kwargs, _ = call
         self.outcome.refusals.append(refusal)
-        run = functools.partial(state.of(block).fusions["forward"].run_as_usual, block)
+        # A method, since a framework's checkpoint may look for the block in what it is given.
+        run = MethodType(state.of(block).fusions["forward"].run_as_usual, block)
         if block not in self._suspended:
             return run(*args, **kwargs)
         # The block's checkpoint was suspended for this call, so apply it here. It must not fill a cache twice.
