@@ -1,7 +1,7 @@
 """`explain` opens with the verdict, and one warning says if the first steps are not fast."""
 
 import copy
-import logging
+import sys
 import warnings
 
 import pytest
@@ -158,10 +158,22 @@ def test_looking_at_the_mask_does_not_wait_for_the_gpu():
     assert check.has_padding()
 
 
-def test_the_verdict_is_logged_once(caplog):
-    with caplog.at_level(logging.INFO, "fusewire"):
-        warnings_by_step(fw.patch(decoder()))
-    assert caplog.text.count("Padding: dropped 11 of 33 positions") == 1
+def test_a_listener_gets_the_verdict_once(monkeypatch):
+    heard = []
+    monkeypatch.setattr(first_steps, "listeners", {lambda lines: heard.append(lines[0])})
+    warnings_by_step(fw.patch(decoder()))
+    assert heard == ["Padding: dropped 11 of 33 positions"]
+
+
+@pytest.mark.parametrize(
+    ("version", "is_named"), [("4.57.6", True), ("5.3.0", True), ("5.4.0", False), ("5.10.1", False)]
+)
+def test_the_reason_names_a_transformers_that_is_too_old(version, is_named, monkeypatch):
+    model = fw.patch(decoder(), skip="model.layers.*")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    warning = only_warning(model, steps=1)
+    assert (f"transformers {version} is older than 5.4" in padding.did(model, "unpad")) == is_named
+    assert (version in warning) == ("upgrade transformers" in warning) == is_named
 
 
 def test_under_label_smoothing_the_way_out_is_unpad(tmp_path, monkeypatch):

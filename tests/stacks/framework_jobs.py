@@ -10,7 +10,7 @@ import transformers
 
 from fusewire.bench import stand_ins
 from tests.stacks.trainer_runs import texts
-from tests.support import models
+from tests.support import models, padding
 
 STEPS = 4
 # Nothing is downloaded, and nothing is reported to anyone.
@@ -40,6 +40,7 @@ class Job(NamedTuple):
         transformers.set_seed(0)
         model = models.language_model("llama", vocab_size=len(tokenizer), initializer_range=0.2)
         model.save_pretrained(folder / "model")
+        padding.with_lora(model, task_type="CAUSAL_LM").save_pretrained(folder / "adapters")
         pairs = list(zip(texts(0, end=" "), texts(1), strict=True))
         for name, fields in {"completions": ("prompt", "completion"), "alpaca": ("instruction", "output")}.items():
             (folder / name).mkdir()
@@ -100,5 +101,6 @@ class Job(NamedTuple):
             "dataset_num_proc": 1,
         }
         if self.adapters:
-            settings |= {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
+            # It would draw new adapters before it sets the seed.
+            settings |= {"adapter": "lora", "lora_model_dir": "adapters"}
         return "axolotl", "train", self._config(output, _TRAINING | settings | more)

@@ -83,3 +83,17 @@ def test_axolotls_plugin(adapters, tmp_path):
     if adapters:
         printed = job.run(programs, "fusewire", "run", *job.axolotl("wrapped", lora_mlp_kernel=False))
         assert_fast_and_alike(job, "wrapped", printed)
+
+
+@pytest.mark.slow
+def test_axolotls_entry_point_is_the_plugin_and_an_option_needs_the_key(tmp_path):
+    code = """
+import importlib.metadata, pydoc
+plugin = importlib.metadata.entry_points(group="axolotl.plugins")["fusewire"].load()()
+try:
+    pydoc.locate(plugin.get_input_args())(fusewire_unpad=True)
+except ValueError as error:
+    print(error)
+"""
+    printed = Job(tmp_path, adapters=False).run(programs_of("axolotl"), "python", "-c", code)
+    assert "fusewire_unpad has no effect without `fusewire: true`" in printed

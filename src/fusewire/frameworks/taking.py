@@ -1,7 +1,6 @@
 """Patching a model for someone who cannot reach it, and so cannot call `explain` either."""
 
 import contextlib
-import logging
 import os
 import sys
 import warnings
@@ -17,7 +16,8 @@ from fusewire.patching import first_steps, patch, state
 
 def take(model: nn.Module, options: dict[str, Any]) -> None:
     """A model that has been patched, by its script or by an outer trainer, stays as it is."""
-    _show_verdicts()
+    if os.environ.get("RANK", "0") == "0":
+        first_steps.listeners.add(_show)
     earlier = next(filter(None, map(state.of, model.modules())), None)
     if earlier is None:
         patch(model, **options)
@@ -38,10 +38,6 @@ def take_for_run(candidates: Iterable[object]) -> None:
                 Path(asked.receipt).touch()
 
 
-def _show_verdicts() -> None:
-    """On the first rank only, and whatever the framework has done to the root logger."""
-    log = first_steps.log
-    if not log.handlers and os.environ.get("RANK", "0") == "0":
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
-        log.propagate = log.disabled = False
+def _show(verdict: list[str]) -> None:
+    """Not through `logging`, which frameworks filter. The first newline leaves a progress bar's line."""
+    print("\nfusewire, in the second training step:", *verdict, sep="\n  ", file=sys.stderr, flush=True)

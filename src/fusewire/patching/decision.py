@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fusewire.patching import versions
 from fusewire.plan.recompute import Level
 
 _RECOMPUTED = ("nothing", "their norms", "all but their attention", "everything")
@@ -71,13 +72,17 @@ class Outcome:
 
     @property
     def why_padded(self) -> Refusal | None:
-        return self.decision.unpad or next(iter(self.obstacles), None)
+        kept = self.decision.unpad or next(iter(self.obstacles), None)
+        if kept is not None and kept.cause is Cause.OBSTACLE and (too_old := versions.why_too_old()):
+            return Refusal(f"{too_old}, and {kept.reason}", Cause.OLD_LIBRARY)
+        return kept
 
     def described(self) -> dict[str, str]:
         decision, refusals = self.decision, self.obstacles
         if self.has_dropped:
             unpad = f"dropped {decision.positions - decision.real} of {decision.positions} positions"
             unpad += f", but not in {' and '.join(self.mixers)}" * bool(self.mixers)
+            unpad += f"; {too_old}" if self.mixers and (too_old := versions.why_too_old()) else ""
         else:
             kept = self.why_padded
             unpad = f"kept any padding: {kept.reason}" if kept else "found no padding"

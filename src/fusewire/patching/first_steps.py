@@ -1,6 +1,5 @@
 """Looks at a model's first training steps, and warns once if they are slower than its caller has reason to expect."""
 
-import logging
 import warnings
 import weakref
 from collections.abc import Callable
@@ -15,8 +14,8 @@ from fusewire.runtime.devices import is_capturing
 from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import current_backward, dispatch_modes
 
-# It gets the verdict of the last step that is looked at.
-log = logging.getLogger("fusewire")
+# Each is given the verdict of the last step that is looked at.
+listeners: set[Callable[[list[str]], object]] = set()
 # A trainer that reads the first step's logits makes the second keep its padding.
 _STEPS = 2
 
@@ -63,7 +62,8 @@ class _Review:
             self._has_warned = True
             warnings.warn(f"fusewire: {shortfalls}", stacklevel=1)
         if not self.steps_left and not self.waiting:
-            log.info("fusewire, in the second training step:\n  %s", "\n  ".join(verdict.lines(step, is_padded)))
+            for listener in listeners:
+                listener(verdict.lines(step, is_padded))
 
 
 _reviews: weakref.WeakKeyDictionary[nn.Module, _Review] = weakref.WeakKeyDictionary()
