@@ -13,7 +13,9 @@ FRAMEWORKS ?= llamafactory ms-swift axolotl
 packages.llamafactory := llamafactory==0.9.5
 packages.ms-swift := ms-swift==4.6.0
 packages.axolotl := axolotl==0.19.0
-packages.oldest := transformers==5.4.0 accelerate bitsandbytes hypothesis 'numpy<2.4' peft pytest pytest-xdist triton trl
+# Later releases of huggingface_hub reject some of this transformers' own configs.
+packages.oldest := transformers==5.4.0 'huggingface_hub<1.9' accelerate bitsandbytes hypothesis 'numpy<2.4' peft pytest \
+	pytest-xdist triton trl
 
 .PHONY: demo test test-all test-gpu test-frameworks test-oldest lint docs sanitize neon installation
 
@@ -36,7 +38,7 @@ test-frameworks: $(VENV)/.dev $(FRAMEWORKS:%=$(ENVIRONMENTS)/%/.installed)
 # With the lowest version of transformers that pyproject.toml accepts.
 test-oldest: $(ENVIRONMENTS)/oldest/.installed
 	$(ENVIRONMENTS)/oldest/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 \
-		tests/patching tests/plan tests/stacks/test_trl.py
+		-p tests.support.oldest tests/patching tests/plan tests/stacks/test_trl.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -152,7 +152,7 @@ if sys.argv[1] == "accelerate":
     model, optimizer = accelerate.Accelerator(cpu=True).prepare(model, optimizer)
 elif sys.argv[1] == "fabric":
     import lightning
-    model, optimizer = lightning.Fabric("cpu").setup(model, optimizer)
+    model, optimizer = lightning.Fabric(accelerator="cpu").setup(model, optimizer)
 elif sys.argv[1] == "deepspeed":
     import deepspeed
     model = deepspeed.initialize(model=model, optimizer=optimizer, config={"train_micro_batch_size_per_gpu": 3})[0]

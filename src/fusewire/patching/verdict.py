@@ -65,7 +65,7 @@ def _way_out(kept: Refusal) -> str:
 def _idle_options(step: Step) -> Iterator[str]:
     options = step.options
     if options.recompute and step.has_run and not any(outcome.levels for outcome in step.stacks.values()):
-        obstacles = [each for outcome in step.stacks.values() for each in outcome.obstacles or [outcome.why_padded]]
+        obstacles = (each for outcome in step.stacks.values() for each in (*outcome.obstacles, outcome.why_padded))
         cause = next(filter(None, obstacles), step.why_no_stacks).reason
         yield f'recompute="auto" had no effect: {cause}. Remove that cause, or leave the option out.'
     if step.in_8_bits and all(causes := list(step.in_8_bits.values())):

@@ -46,7 +46,7 @@ def _with_its_model(initialize: Callable[..., None]) -> Callable[..., None]:
 
 
 # By module, the functions through which a trainer takes a model.
-_ENTRANCES = {
+_ENTRANCES: dict[str, dict[str, Callable[..., Any]]] = {
     "transformers.trainer": {"Trainer.__init__": _with_its_model},
     "accelerate.accelerator": {"Accelerator.prepare": _with_its_arguments},
     "lightning.pytorch.trainer.trainer": {"Trainer.fit": _with_its_arguments},
