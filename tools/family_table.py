@@ -1,9 +1,14 @@
 """The manual's table of families, from what `fw.explain` says of a tiny model of each."""
 
 import re
+import warnings
+
+import pytest
+import torch
 
 import fusewire as fw
-from fusewire.patching.match import layers
+from fusewire.plan.attention_step import AttentionSettings
+from tests.support import graphs
 from tests.support.families import FAMILIES
 
 _MARK = "<!-- Written by `make docs`. -->\n\n"
@@ -16,18 +21,37 @@ _COLUMNS = {
 }
 
 
+def _padding_and_graphs(family: str) -> list[str]:
+    """After three steps on a padded batch, with the tests' stand-in for graphs."""
+    model, inputs = FAMILIES[family]()
+    if "input_ids" not in inputs:
+        return ["", ""]
+    mask = torch.ones_like(inputs["input_ids"])
+    mask[-1, -2:] = 0
+    inputs |= {"attention_mask": mask, "labels": inputs["labels"].masked_fill(mask == 0, -100), "use_cache": False}
+    with pytest.MonkeyPatch.context() as monkeypatch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        graphs.emulate(monkeypatch)
+        # A soft cap needs our own attention kernel, which only a GPU has.
+        monkeypatch.setattr(AttentionSettings, "can_be_captured", lambda *arguments: True)
+        fw.patch(model)
+        for _ in range(3):
+            model(**inputs).loss.backward()
+    did = fw.explain(model).last_step
+    dropped = re.search(r"dropped \d+ of \d+ positions(?:, but not in (\w+))?", did.get("unpad", ""))
+    padding = "" if dropped is None else f"outside `{dropped[1]}`" if dropped[1] else "yes"
+    return [padding, "yes" * ("replayed" in did.get("graphs", ""))]
+
+
 def _line(family: str) -> list[str]:
-    model = fw.patch(FAMILIES[family]()[0])
-    report = fw.explain(model)
-    labels = " ".join(report.fused.values())
-    left = [module for name in report.left if not list((module := model.get_submodule(name)).children())]
-    kinds = sorted({f"`{type(module).__name__}`" for module in left if not layers.is_linear(module)})
-    return [family, *["yes" * bool(re.search(label, labels)) for label in _COLUMNS.values()], ", ".join(kinds)]
+    labels = " ".join(fw.explain(fw.patch(FAMILIES[family]()[0])).fused.values())
+    fused = ["yes" * bool(re.search(label, labels)) for label in _COLUMNS.values()]
+    return [family, *_padding_and_graphs(family), *fused]
 
 
 def refreshed(page: str) -> str:
     """The page with a new table behind the mark."""
-    header = ["family", *_COLUMNS, "layers that run their own code"]
+    header = ["family", "padding dropped", "graphs", *_COLUMNS]
     lines = [header, ["---"] * len(header), *map(_line, FAMILIES)]
     before, _, rest = page.partition(_MARK)
     return before + _MARK + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n" + rest.partition("\n\n")[2]

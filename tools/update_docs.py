@@ -69,7 +69,8 @@ smaller differences.
 These come from `fusewire bench`, with the name of a suite or an operator. A speed-up is over the fastest peer that runs
 the same passes in the case's own dtype, forward and backward together. The error is relative, against float64. `update`
 is the scaler, clipping and AdamW together, and its error is against torch's fused AdamW. The only peer of
-`gelu_mlp` is eager.
+`gelu_mlp` and of `causal_conv1d` is eager. That of `gated_delta_rule` is flash-linear-attention 0.6.2, which tuned each
+kernel over at most three settings, with its refusal of Triton 3.6 on Hopper lifted.
 
 {operators}
 {loss_memory}
@@ -101,9 +102,10 @@ The first pass meets every batch for the first time, and includes all compiling 
 pass without its first update. The ratios in brackets are over the steady time. A short run on two layers had filled the
 compilers' disk caches, for fusewire and for its peers.
 
-These jobs ran on a slow host, which raises every time in `notebook`, and Unsloth's in `chat-lora`. On a faster host
-with the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook` in 4 bits. The jobs in 4 bits were
-measured without today's spans.
+`notebook` and `chat-lora` ran on a slow host, which raises every time in the first, and Unsloth's in the second. On a
+faster host with the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook` in 4 bits. The jobs in 4 bits
+were measured without today's spans. `hybrid` ran with `--quick-tuning`, which may slow Unsloth's delta rule. From an empty
+cache, our first update in `hybrid` takes 19 s.
 
 {plots}
 

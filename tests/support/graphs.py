@@ -58,7 +58,7 @@ class Pool:
     def __init__(self, device):
         self.device, self.nbytes, self._memory, self._running = device, 0, [], None
 
-    def capture(self, passes, count, inputs, weights, expected_bytes):
+    def capture(self, passes, count, inputs, weights, expected_bytes, has_other_sizes):
         own, addressed = [x.clone() for x in inputs], [weight.data for weight in weights]
         with torch.random.fork_rng([]):
             found = list(itertools.islice(passes(own, addressed), count))

@@ -19,6 +19,8 @@ Results = Sequence[Tensor | None]
 Passes = Callable[[Sequence[Tensor], Sequence[Tensor]], Iterator[Results]]
 # Before a capture of this size the allocator's cache is emptied, since it holds a launched step's activations.
 _LARGE_BYTES = 2**30
+# The expected bytes are rounded up. This share of them is all but sure to be used.
+_SURE_SHARE = 0.75
 # A pool grows by at least one of this many parts.
 _GROWTH_PARTS = 4
 
@@ -88,7 +90,13 @@ class Pool:
         self.nbytes = self._reserved = 0
 
     def capture(
-        self, passes: Passes, count: int, inputs: Sequence[Tensor], weights: Sequence[Tensor], expected_bytes: int
+        self,
+        passes: Passes,
+        count: int,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        expected_bytes: int,
+        has_other_sizes: bool,
     ) -> Capture:
         """The first `count` passes, on inputs like these. After a failure this pool must not be used again."""
         device, growth = self.device, expected_bytes - self.nbytes
@@ -98,7 +106,7 @@ class Pool:
         own: list[Tensor] = []
 
         def all_passes() -> Iterator[Results]:
-            self._reserve(expected_bytes)
+            self._reserve(int(_SURE_SHARE * expected_bytes) if has_other_sizes else 0)
             own.extend(like.new_empty(like.shape) for like in inputs)
             yield from passes(own, weights)
 

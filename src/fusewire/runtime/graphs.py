@@ -181,7 +181,7 @@ class Graphs:
                 return None
             _all_graphs().add(self)
             pool = arena.pool or capture.Pool(request.inputs[0].device)
-            found = pool.capture(request.passes, request.count, request.inputs, request.weights, request.expected_bytes)
+            found = pool.capture(*request[:4], request.expected_bytes, request.is_bucket)
             arena.pool, state.captures[request.size] = pool, found
             return found
         except BaseException as error:
