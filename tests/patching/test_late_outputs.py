@@ -95,7 +95,8 @@ def step_of_fused_adamw(model):
         (None, ["1111"], lambda model: model.lm_head.weight.data[7].mul_(2)),
         ({}, padding.RIGHT, step_of_fused_adamw),
         ({}, padding.RIGHT, lambda model: model.disable_adapter_layers()),
-        ({}, padding.RIGHT, lambda model: model.eval()),
+        ({"lora_dropout": 0.3}, padding.RIGHT, lambda model: model.eval()),
+        ({}, padding.RIGHT, fw.unpatch),
     ],
 )
 def test_after_a_change_that_they_depend_on_reading_raises(lora, rows, change):

@@ -87,7 +87,7 @@ def test_a_custom_autograd_function_never_loses_its_gradient_silently():
         model(**models.tokens())
 
 
-def test_logits_are_real_in_evaluation_without_labels_or_on_request():
+def test_logits_are_right_in_evaluation_without_labels_or_on_request():
     model, batch = models.language_model("llama"), models.tokens()
     expected = model(**batch).logits
     torch.testing.assert_close(fw.patch(model)(batch["input_ids"]).logits, expected)

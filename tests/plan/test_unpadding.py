@@ -215,7 +215,7 @@ def test_true_always_drops_and_false_never(fastest):
         patched = fw.patch(copy.deepcopy(plain), unpad=unpad)
         with torch.no_grad():
             torch.testing.assert_close(patched(**inputs).last_hidden_state, expected * kept, rtol=1e-4, atol=2e-5)
-        torch.testing.assert_close(patched.eval()(**inputs).last_hidden_state, expected, rtol=1e-4, atol=2e-5)
+        torch.testing.assert_close(patched.eval()(**inputs).last_hidden_state, expected * kept, rtol=1e-4, atol=2e-5)
     assert did(patched, "unpad") == "kept any padding: unpad=False"
 
 

@@ -31,11 +31,11 @@ def patch(
 
     `precision` ("int8", "fp8" or "fp8-all") applies to the linear layers of the repeated blocks, in training
     mode. Layers and batches too small to gain stay in 16 bits unless `quantize_small`. With `fuse_loss`, a model
-    in training mode that is given labels returns its loss without ever computing all its logits. `skip` takes
-    glob patterns of module names, and leaves those modules and all inside them alone.
+    that is given labels returns its loss without ever computing all its logits. `skip` takes glob patterns of
+    module names, and leaves those modules and all inside them alone.
 
-    In training mode, `unpad=None` drops a batch's padding where no result that the caller sees can change. True
-    always does, and leaves zeros at the padded positions. `graphs` replays small batches from CUDA graphs.
+    In training and in evaluation, `unpad=None` drops a batch's padding where no result that the caller sees can change.
+    True always does, and leaves zeros at the padded positions. `graphs` replays small batches from CUDA graphs.
     `recompute="auto"` keeps as many activations as fit in memory, whatever checkpointing the model asks for.
     """
     _check_model(model)
@@ -71,7 +71,7 @@ def unpatch(model: Model) -> Model:
 
 
 def explain(model: nn.Module) -> Report:
-    """A printable report: a verdict on the last step, then what is fused, what was left and why, and what did not run."""
+    """A printable report: a verdict on the last step, what is fused, what was left and why, and what did not run."""
     _check_model(model)
     for module in list(model.modules()):
         survey.catch_up(module)

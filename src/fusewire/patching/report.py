@@ -9,6 +9,7 @@ from torch import nn
 
 from fusewire.patching import state, verdict
 from fusewire.patching.decision import Refusal
+from fusewire.patching.loss.fusions import LossFusion
 from fusewire.patching.match import layers, norms, sharding
 from fusewire.patching.planned import BlockFusion, PlanFusion
 from fusewire.patching.stack import StackFusion
@@ -24,6 +25,7 @@ class Report:
 
     `last_step` says what "unpad", "graphs" and "recompute" did in the last forward pass in training mode.
     `verdict` has the lines that the printed report opens with.
+    `last_evaluation` says what became of the "loss", "unpad" and "graphs" in the last call in evaluation mode.
     """
 
     fused: dict[str, str]
@@ -32,6 +34,7 @@ class Report:
     backends: dict[str, str]
     last_step: dict[str, str] = field(default_factory=dict)
     verdict: list[str] = field(default_factory=list)
+    last_evaluation: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         if not self.fused and not self.left:
@@ -45,6 +48,8 @@ class Report:
         for title, entries in sections:
             if entries:
                 lines += [f"{title} ({len(entries)}):", *_grouped(entries)]
+        if self.last_evaluation:
+            lines += ["In the last evaluation:", *_grouped(self.last_evaluation)]
         return "\n".join(lines)
 
 
@@ -70,7 +75,20 @@ def report_on(model: nn.Module) -> Report:
     described = {device: backends.describe(device) for device in devices}
     if (step := step_of(model)) is None:
         return Report({}, {}, {}, described)
-    return Report(step.fused, step.left, step.stepped_aside, described, step.described(), verdict.lines(step))
+    last = step.described(), verdict.lines(step), _last_evaluation(model)
+    return Report(step.fused, step.left, step.stepped_aside, described, *last)
+
+
+def _last_evaluation(model: nn.Module) -> dict[str, str]:
+    """Of several stacks, it describes the last. A language model's comes after its vision tower's."""
+    found: dict[str, str] = {}
+    for own in filter(None, map(state.of, model.modules())):
+        fusion = own.fusions.get("forward")
+        if isinstance(fusion, LossFusion) and fusion.evaluation is not None:
+            found["loss"] = fusion.evaluation
+        elif isinstance(fusion, StackFusion) and fusion.evaluation is not None:
+            found |= {option: fusion.evaluation.described()[option] for option in ("unpad", "graphs")}
+    return found
 
 
 def step_of(model: nn.Module) -> verdict.Step | None:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fusewire.patching import planned, state
-from fusewire.patching.decision import Outcome
+from fusewire.patching import planned, state, unpadding
+from fusewire.patching.decision import Cause, Decision, Outcome, Refusal
 from fusewire.patching.match import layers, libraries
 from fusewire.patching.match.source import forwarded_call
 from fusewire.patching.stack_blocks import Blocks
@@ -26,6 +26,7 @@ from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import dispatch_modes, saved_tensor_hooks
 
 _REENTRANT = "use_reentrant"
+_UNKNOWN_READER = Refusal("the loss is neither fused nor TRL's, so the caller may read it", Cause.MIGHT_BE_READ)
 
 
 class StackFusion(Fusion):
@@ -35,6 +36,8 @@ class StackFusion(Fusion):
         self._caller: dict[str, int] = {}
         # That of the call that a report describes.
         self.outcome: Outcome | None = None
+        # That of the last call in evaluation mode that was given no cache.
+        self.evaluation: Outcome | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StackFusion, ([],), {"blocks": self.blocks}
@@ -45,7 +48,9 @@ class StackFusion(Fusion):
         self.graphs.idle()
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not module.training or torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
+        if torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
+            return type(module).forward(module, *args, **kwargs)
+        if not module.training and not self._serves_evaluation(module, [*args, *kwargs.values()]):
             return type(module).forward(module, *args, **kwargs)
         thread, outer, quantized = threading.get_ident(), planned.current.stack, segment.mode.quantizes
         is_nested = self._caller.get("thread") == thread
@@ -66,10 +71,21 @@ class StackFusion(Fusion):
                 call.set_checkpoints(True)
                 if self.note_call():
                     self.outcome = call.outcome
+                if not module.training and state.is_reported():
+                    self.evaluation = call.outcome
             if not is_nested and self._caller.get("thread") == thread:
                 self._caller.clear()
 
         return scopes.between(enter, lambda: type(module).forward(module, *args, **kwargs), leave)
+
+    def _serves_evaluation(self, module: nn.Module, arguments: list[Any]) -> bool:
+        """A call for inference has neither a loss nor a known reader, and runs the model's own loop."""
+        if any(libraries.is_cache(type(value)) for value in arguments):
+            return False
+        if unpadding.current.scoring is None and not state.of(module).options.unpad:
+            self.evaluation = Outcome(Decision(_UNKNOWN_READER, _UNKNOWN_READER), recomputes=False)
+            return False
+        return True
 
 
 def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:

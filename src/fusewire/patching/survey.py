@@ -14,6 +14,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from fusewire.patching import experts, first_steps, loss, quantizing, rewrite, state, unpadding
+from fusewire.patching.loss import distillation, rewards
 from fusewire.patching.match import layers, libraries, norms, sharding
 from fusewire.patching.match.experts import may_be_one as may_be_experts
 from fusewire.patching.planned import BlockFusion, PlanFusion, is_worth_running
@@ -74,6 +75,7 @@ def _decide(root: nn.Module, own: State) -> None:
             state.install(module, new)
         if own.options.fuse_loss:
             loss.match_all(states)
+        rewards.match_all(states)
         for module in states:
             _plan(module, states)
         for module, new in states.items():
@@ -209,8 +211,12 @@ class _Watcher(Fusion):
         name = state.of(module).fusions[self._method].outline.language_model
         model = None if name is None else module.get_submodule(name)
         call = functools.partial(type(module)._call_impl, module, *args, **kwargs)
+        scoring = None
         if model is not None and libraries.scores_labelled_rows(model, kwargs):
             scoring = unpadding.Scoring(model, kwargs.get("labels"), kwargs, unpadding.autograd_modes())
+        elif unpadding.current.scoring is None and isinstance(state.of(module).fusions.get("forward"), StackFusion):
+            scoring = distillation.scoring(kwargs)
+        if scoring is not None:
             call = functools.partial(scopes.with_attribute, unpadding.current, "scoring", scoring, call)
         call = functools.partial(scopes.with_attribute, _checked, "modules", members, call)
         return first_steps.watched(module, kwargs, call)

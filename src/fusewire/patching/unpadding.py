@@ -1,6 +1,7 @@
 """Whether anyone could notice that a stack of blocks has dropped a batch's padding."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ def autograd_modes() -> tuple[Any, ...]:
 
 @dataclass
 class Scoring:
-    """A call of a language model whose logits nobody sees, so that only the positions with a label count."""
+    """A call whose hidden states are read only at known positions, such as those that predict a label."""
 
     model: Any
     labels: Any
@@ -40,6 +41,8 @@ class Scoring:
     places: Tensor | None = None
     # Whether a block has left its part of such a cache empty.
     has_put_off_the_cache: bool = False
+    # For a known reader that takes no labels: from the hidden states, the positions that it reads.
+    read: Callable[[Tensor], Tensor] | None = None
 
     def can_put_off_the_cache(self) -> bool:
         return self.completes_outputs and self.why_seen is None and not self._asks_for_a_cache()
@@ -60,7 +63,8 @@ class Scoring:
         if self.why_seen is not None:
             return self.why_seen
         model, config = self.model, getattr(self.model, "config", None)
-        is_known = libraries.is_from_transformers(model) and type(model).__name__.endswith(_LANGUAGE_MODELS)
+        has_known_reader = self.read is not None or type(model).__name__.endswith(_LANGUAGE_MODELS)
+        is_known = libraries.is_from_transformers(model) and has_known_reader
         if not is_known or config.is_encoder_decoder or owner.config is not config.get_text_config():  # type: ignore[union-attr]
             return f"a {type(model).__name__} might read padded positions; unpad=True says that it does not"
         if self.modes != autograd_modes():
@@ -90,7 +94,10 @@ class Scoring:
         return labels if is_in_place else F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
     def scored(self, hidden: Tensor) -> Tensor | str:
-        """The positions that a label is predicted from."""
+        """The positions that a label or a reward is predicted from."""
+        if self.read is not None:
+            is_read = self.read(hidden).to(hidden.device)
+            return is_read if is_read.shape == hidden.shape[:2] else "it reads other positions than its blocks get"
         if (targets := self.targets()) is None or targets.shape != hidden.shape[:2]:
             return "its labels do not lie position by position"
         return targets.to(hidden.device) != IGNORED

@@ -72,6 +72,7 @@ class FinishedCall:
         on_read: Callable[[], None],
     ) -> None:
         self._model, self._heads, self._places, self._again, self._on_read = model, heads, places, again, on_read
+        self._is_evaluation = not model.training and not torch.is_grad_enabled()
 
     def logits(self, deferred: DeferredLogits) -> Tensor:
         call, parameters = deferred.call, list(deferred.call.head.parameters())
@@ -137,7 +138,7 @@ class FinishedCall:
 
     @functools.cached_property
     def _padded(self) -> Pass:
-        """The call with its padding. Repeating it as it was shows first that nothing has changed."""
+        """The call with its padding."""
         if any(map(sharding.moves_weights, self._model.modules())):
             raise RuntimeError(SHARDED)
         # Inside a custom autograd function they are off, which the blocks would take for a reentrant checkpoint.
@@ -145,11 +146,26 @@ class FinishedCall:
         return scopes.between(lambda: set_forward_gradients(True), self._repeated_with_padding, restore)
 
     def _repeated_with_padding(self) -> Pass:
+        """Repeating the call as it was shows that nothing has changed.
+
+        An evaluation has no dropout, so it is spared that if the padded pass gives its real positions again.
+        """
+        padded = self._again(True) if self._is_evaluation and not self._model.training else None
+        if padded is not None and self._agrees_where_real(padded.heads):
+            return padded
         with torch.no_grad():
             repeated = self._again(False).heads
             if len(repeated) != len(self._heads) or not all(map(_has_same_input, repeated, self._heads)):
                 raise RuntimeError(CHANGED)
-        return self._again(True)
+        return padded or self._again(True)
+
+    def _agrees_where_real(self, heads: list[HeadCall]) -> bool:
+        """Other kernels have run on the padded rows, so only two thirds of the digits are expected to agree."""
+        if [call.hidden.shape for call in heads] != [call.hidden.shape for call in self._heads]:
+            return False
+        is_real = self._is_real(self._heads[0].hidden)
+        pairs = ((new.hidden[is_real], old.hidden[is_real]) for new, old in zip(heads, self._heads, strict=True))
+        return all(_is_within(torch.finfo(old.dtype).eps ** (2 / 3), new, old) for new, old in pairs)
 
 
 def cache_in(outputs: Any) -> Any:
@@ -159,5 +175,9 @@ def cache_in(outputs: Any) -> Any:
 
 def _has_same_input(first: HeadCall, second: HeadCall) -> bool:
     """The same kernels have run on both, so they differ by rounding at most."""
-    a, b = (call.hidden.float().nan_to_num(0.0, 0.0, 0.0) for call in (first, second))
-    return a.shape == b.shape and bool((a - b).norm() <= torch.finfo(first.hidden.dtype).eps / 8 * b.norm() + 1e-30)
+    return _is_within(torch.finfo(first.hidden.dtype).eps / 8, first.hidden, second.hidden)
+
+
+def _is_within(tolerance: float, found: Tensor, expected: Tensor) -> bool:
+    a, b = (x.float().nan_to_num(0.0, 0.0, 0.0) for x in (found, expected))
+    return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm() + 1e-30)

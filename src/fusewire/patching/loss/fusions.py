@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from fusewire.ops.arguments import cast_input
 from fusewire.patching import state, unpadding
+from fusewire.patching.loss import evaluation
 from fusewire.patching.loss.finished import FinishedCall, Pass, Repeat, cache_in
 from fusewire.patching.loss.labelled import LabelCount
+from fusewire.patching.loss.late import CHANGED
 from fusewire.patching.loss.logits import DeferredLogits, HeadCall
 from fusewire.patching.match import layers, sharding
 from fusewire.patching.state import Fusion
@@ -57,8 +59,8 @@ class _PaddingIsRead(BaseException):
 class LossFusion(Fusion):
     label = "linear_cross_entropy"
     unused = "its forward was not called in the last step: the trainer, as TRL does, computes the loss in its own way"
-    # Once the padded positions have been read, by the model or by its caller: how.
-    _why_seen: str | None = None
+    # What became of the loss in the last call with labels in evaluation mode.
+    evaluation: str | None = None
     # The forward and the loss function that were found to take each position's label where it was expected.
     _aligned: tuple[Any, ...] = ()
     # The decoders of translation models leave the shifting of labels to their caller.
@@ -69,6 +71,8 @@ class LossFusion(Fusion):
         self.path = path
         self.labels = labels
         self.position = position
+        # By the model's `training` flag, how the padded positions have been read, by the model or by its caller.
+        self._why_seen: dict[bool, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_aligned": ()}
@@ -81,8 +85,8 @@ class LossFusion(Fusion):
         return chain
 
     def _refusal(self, module: nn.Module, labels: Any) -> str | None:
-        if not module.training or labels is None:
-            return "the loss is fused only in training mode with labels"
+        if labels is None:
+            return "the loss is fused only in a call with labels"
         if isinstance(labels, Tensor) and labels.is_meta:
             return "it runs on the meta device"
         if self.builds_criterion and torch.compiler.is_compiling():
@@ -107,7 +111,11 @@ class LossFusion(Fusion):
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.position] if self.position < len(args) else kwargs.get(self.labels)
-        self.note_call(refusal := self._refusal(module, labels))
+        refusal, mode = self._refusal(module, labels), module.training
+        if not mode and labels is not None:
+            refusal = refusal or evaluation.refusal(module, labels, (*args, *kwargs.values()))
+            self._note_evaluation(refusal)
+        self.note_call(refusal)
         if refusal is not None:
             return type(module).forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
@@ -117,7 +125,8 @@ class LossFusion(Fusion):
             return self._forward(module, args, kwargs, labels, "every operation is being watched")[0].outputs
         repeat = Repeat(labels)
         # Positional arguments may ask for anything.
-        why_seen = self._why_seen or ("it is given positional arguments" if len(args) > _PLAIN_POSITIONS else None)
+        why_seen = "it is given positional arguments" if len(args) > _PLAIN_POSITIONS else None
+        why_seen = self._why_seen.get(mode, why_seen)
         while True:
             try:
                 call, places = self._forward(module, args, kwargs, labels, why_seen)
@@ -127,21 +136,27 @@ class LossFusion(Fusion):
                 if reason.args == (_MISALIGNED,) and not self._keeps_labels_in_place:
                     self._keeps_labels_in_place = True
                 else:
-                    why_seen = self._why_seen = str(reason)
+                    why_seen = self._why_seen[mode] = str(reason)
 
         def again(keeps_padding: bool) -> Pass:
+            if state.of(module) is None:  # It has been unpatched.
+                raise RuntimeError(CHANGED)
             return repeat.run(
                 lambda: self._forward(module, args, kwargs, labels, "it is read" if keeps_padding else None)
             )[0]
 
-        finished = FinishedCall(module, call.heads, places, again, self._note_read)
+        finished = FinishedCall(module, call.heads, places, again, functools.partial(self._note_read, mode))
         if (cache := cache_in(call.outputs)) is not None:
             finished.complete_cache(cache, call.has_put_off_the_cache)
         finished.complete_router_logits(call.outputs)
         return _settled(call.outputs, finished.logits)
 
-    def _note_read(self) -> None:
-        self._why_seen = self._why_seen or "an earlier call's logits or cache were read; unpad=True drops it anyway"
+    def _note_read(self, mode: bool) -> None:
+        self._why_seen.setdefault(mode, "an earlier call's logits or cache were read; unpad=True drops it anyway")
+
+    def _note_evaluation(self, refusal: str | None) -> None:
+        if not torch.compiler.is_compiling() and state.is_reported():
+            self.evaluation = "fused" if refusal is None else f"not fused: {refusal}"
 
     def _compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The compiler cannot make a tensor that is computed late, so the caller gets the stand-in itself."""
@@ -190,6 +205,8 @@ class LossFusion(Fusion):
             if not heads or any(call.is_computed or not call.is_fused for call in heads):
                 need_padding()
                 self.note_call(_READS_LOGITS)
+                if not module.training:
+                    self._note_evaluation(_READS_LOGITS)
             outputs = _settled(outputs, lambda logits: logits)
         finally:
             for call in heads:
@@ -198,7 +215,8 @@ class LossFusion(Fusion):
 
     def _are_expected(self, scoring: Scoring, targets: Tensor, moved: Callable[[Tensor], Tensor]) -> bool:
         """On a GPU, looking makes the host wait. So there the same code is trusted after one batch with labels."""
-        code = type(scoring.model).forward, scoring.model.loss_function, "shift_labels" in scoring.keywords
+        model = scoring.model
+        code = type(model).forward, model.loss_function, model.training, "shift_labels" in scoring.keywords
         if targets.is_cuda and code == self._aligned:
             return True
         expected: Any = scoring.targets()

@@ -81,6 +81,8 @@ def late(
     compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor, inputs: Sequence[Tensor], gradients: Gradients
 ) -> LateTensor:
     """It has the dtype and the device of `like`. `gradients` gives those of the `inputs` from its own."""
+    if torch.is_inference_mode_enabled():
+        return _unlinked(functools.cache(torch.inference_mode()(compute)), shape, like)  # type: ignore[return-value]
     enables_grad = torch.is_grad_enabled() or not forward_gradients_enabled()
     once = functools.cache(torch.set_grad_enabled(enables_grad)(compute))
     return _Link.apply([_unlinked(once, shape, like)], gradients, *inputs)

@@ -205,6 +205,16 @@ def scores_labelled_rows(module: nn.Module, keywords: dict[str, Any]) -> bool:
     return False
 
 
+def is_trls_divergence(function: object) -> bool:
+    """The loss of TRL's distillation, which reads the hidden states only under its mask."""
+    return _is(function, "trl", "_chunked_divergence_loss")
+
+
+def is_pooled_loss(function: object) -> bool:
+    """transformers' loss for a sequence classifier, which is given every position's scores and ignores them."""
+    return _is(function, "transformers", "ForSequenceClassificationLoss")
+
+
 def recorded_kind(hook: Any) -> str | None:
     """Once any call has asked for further outputs, transformers leaves a hook for each kind on the modules."""
     if not _is(hook, "transformers", "output_capturing_hook") or "_active_collector" not in hook.__globals__:

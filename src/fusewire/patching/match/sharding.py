@@ -41,6 +41,10 @@ def moves_weights(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in module.__dict__ or is_zero3(module) or is_fsdp2(module)
 
 
+def moves_any_weights(model: nn.Module) -> bool:
+    return any("_is_fsdp_managed_module" in own or "ds_id" in own for own in map(vars, model.modules()))
+
+
 def gathers_for_itself(module: nn.Module) -> bool:
     """Whether a call of it needs the other ranks."""
     return is_zero3(module) or is_fsdp2(module)
