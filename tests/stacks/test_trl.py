@@ -108,6 +108,26 @@ def test_dpo(lora, trainers):
     assert run.logs[-2]["rewards/margins"] != 0
 
 
+# Long enough for sharing to pay on a GPU too. They differ in length, so that GRPO pads them on the left.
+LONG_PROMPTS = {"prompt": ["".join(texts(seed, 20, end=" ")) for seed in range(24)]}
+
+
+def shared_prompts(run):
+    return any("repeats of a shared prompt" in report.last_step["unpad"] for report in run.reports)
+
+
+@pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA])
+def test_dpo_computes_each_prompt_once(lora, trainers):
+    run = assert_trains_alike(trainers("DPO", PREFERENCES | LONG_PROMPTS, lora))
+    assert shared_prompts(run), run.reports[-1].last_step
+
+
+def test_grpo_computes_each_prompt_once(trainers):
+    sampling = {"num_generations": 2, "max_completion_length": 3}
+    run = assert_trains_alike(trainers("GRPO", LONG_PROMPTS, None, {"reward_funcs": mean_token}, beta=0.1, **sampling))
+    assert shared_prompts(run), run.reports[-1].last_step
+
+
 def mean_token(completion_ids, **_):
     return [sum(completion) / len(completion) for completion in completion_ids]
 

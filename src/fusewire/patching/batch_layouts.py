@@ -11,9 +11,11 @@ from torch.nn.attention.flex_attention import BlockMask, create_mask
 from fusewire.patching import unpadding
 from fusewire.patching.match.attentions import Masking, MaskKind
 from fusewire.patching.rewrite.packed import Padding
+from fusewire.patching.shared_prompts import SharedPrompts
 from fusewire.plan import layout as layouts
 from fusewire.plan import limits
 from fusewire.plan.layout import Layout
+from fusewire.plan.prefixes import Sharing
 
 _MISPLACED = {
     Padding.AT_THE_ENDS: "a recurrent layer would count the padding in the middle of a row",
@@ -35,9 +37,10 @@ class Layouts:
         why_padded: str | None = None,
         scored: Callable[[Tensor], Any] | None = None,
         padding: Padding = Padding.ANYWHERE,
+        prompts: SharedPrompts | None = None,
     ) -> None:
         self._keywords, self._most_rounded, self._scored, self._padding = keywords, most_rounded, scored, padding
-        self.why_padded = why_padded
+        self.why_padded, self.prompts = why_padded, prompts
         # By the identities of a masking's parts, which each entry keeps alive.
         self._known: dict[tuple[Any, ...], tuple[Masking, Layout | str]] = {}
         self._last: Layout | None = None
@@ -56,8 +59,18 @@ class Layouts:
             read = self._by_rows if masking.kind in _BY_ROWS else self._by_pairs
             self._known[key] = masking, self._admitted(*read(hidden, masking))
         found = self._known[key][1]
-        self._last = last if isinstance(found, str) else found
+        if isinstance(found, str) or found.sharing is None:
+            self.stop_sharing()
+        if not isinstance(found, str):
+            self._last = found
         return found
+
+    def stop_sharing(self) -> None:
+        """Before a block that does not share. It may mix later tokens into a shared one, so that its copies differ."""
+        if self.prompts is not None and self.prompts.stop():
+            # Under new keys, since tables and stages are known by the identities of the old layouts.
+            self._known = {(key, "shared"): entry for key, entry in self._known.items()}
+            self._last = None
 
     def _admitted(self, layout: Layout | str, seen: Tensor | None) -> Layout | str:
         """`seen` has the positions that any token reads, on the CPU. None stands for all."""
@@ -109,7 +122,7 @@ class Layouts:
         if isinstance(scored := None if self._scored is None else self._scored(hidden), str):
             return scored, None
         mask = mask.expand(len(hidden), -1, -1, -1)
-        found, seen = layouts.of_mask(mask, scored, lambda tokens: self._rounded(hidden, tokens))
+        found, seen = layouts.of_mask(mask, scored, lambda tokens: self._rounded(hidden, tokens), self.prompts)
         return _why_misplaced(seen.view(hidden.shape[:2]), self._padding) or found, seen
 
     def _by_rows(self, hidden: Tensor, masking: Masking) -> tuple[Layout | str, Tensor | None]:
@@ -129,7 +142,9 @@ class Layouts:
             return self._refused(hidden, masking, "its mask, window or boundaries are not of a known form", self.kept)
         scored = None if self._scored is None or mask is None else self._scored(hidden)
         parts = [given[0] if x is None or isinstance(x, str) else x for x in (*given, scored)]
-        flags, numbers_here, is_scored = torch.stack([x.to(hidden.device, torch.float32) for x in parts]).cpu()
+        prompts = None if self.why_padded else self.prompts
+        parts += [] if prompts is None or prompts.ids is None else [prompts.ids]
+        flags, numbers_here, is_scored, *ids = torch.stack([x.to(hidden.device, torch.float32) for x in parts]).cpu()
         is_real, starts = flags != 0, torch.zeros(shape, dtype=torch.bool, device="cpu")
         starts[:, 0] = True
         starts[:, 1:] = numbers_here.diff() != 0 if numbers is not None else False
@@ -145,7 +160,13 @@ class Layouts:
         is_told = kind is not MaskKind.RECURRENT or masking.cu_seqlens is not None or masking.seq_idx is not None
         self.stops_leaks |= not is_told and bool(starts[:, 1:].any())
         tokens = int(is_real.sum()) if self.why_padded else self._rounded(hidden, int(is_real.sum()))
-        layout = layouts.of_sequences(is_real, starts, bool(masking.causal), window, tokens, hidden.device)
+
+        def share(lengths: list[int]) -> Sharing | None:
+            is_causal = masking.causal or kind is not MaskKind.FLASH  # Convolutions and recurrences always are.
+            on_host = ids[0].long() if ids else None
+            return None if prompts is None else prompts.sharing(is_real, on_host, lengths if is_causal else [])
+
+        layout = layouts.of_sequences(is_real, starts, bool(masking.causal), window, tokens, hidden.device, share)
         return layout, is_real.flatten()
 
     def _refused(self, hidden: Tensor, masking: Masking, reason: str, seen: Any) -> tuple[Layout | str, Tensor | None]:

@@ -12,6 +12,7 @@ from fusewire.patching.decision import NOT_NEEDED, Cause, Decision, Refusal
 from fusewire.patching.match import libraries, sharding
 from fusewire.patching.match.attentions import MaskKind
 from fusewire.patching.rewrite.packed import Given, Traits, Whole
+from fusewire.patching.shared_prompts import SharedPrompts, Stack
 from fusewire.patching.stack_batch import Batch, is_plain_batch
 from fusewire.patching.stack_blocks import Planned
 from fusewire.plan import limits, recompute, segment
@@ -31,6 +32,8 @@ class Lead(NamedTuple):
     checkpointed: list[nn.Module]
     # Why the padding must stay, if a trial has shown that.
     why_padded: str | None
+    # Whether one loop of the owner's is proved to hand each block's result to the next, apart from its known breaks.
+    is_one_loop: bool = False
 
     @property
     def wholes(self) -> list[Whole]:
@@ -60,12 +63,15 @@ def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
     has_full_rows, graphs = lead.has_full_rows, _why_launched(lead, options)
     most = limits.limits_of(hidden, multiplications, lead.planned.whole.has_adapters, has_full_rows)
     why_read = None if mixing or lead.why_padded else _why_padded(lead, options)
+    most_rounded = most.small if graphs or has_full_rows else most.replayed
+    stack = Stack(lead.owner, lead.keywords, lead.plans, lead.planned, lead.given, lead.is_one_loop)
     layouts = Layouts(
         lead.keywords,
-        most.small if graphs or has_full_rows else most.replayed,
+        most_rounded,
         mixing.reason if mixing else lead.why_padded or why_read,
         None if options.unpad or scoring is None else scoring.scored,
         max(each.padding for each in traits),
+        None if has_full_rows else SharedPrompts(stack, most_rounded),
     )
     batch, cause = Batch(layouts), Cause.MIGHT_BE_READ if why_read else Cause.OBSTACLE
     if isinstance(layout := layouts.of(hidden, lead.given.masking), str):
@@ -84,7 +90,7 @@ def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
         if any(each.mixers for each in traits):  # What those keep is not known.
             decision = replace(decision, levels=(Level.ATTENTION,) * len(levels))
         elif not isinstance(prepared, str):
-            decision = replace(decision, levels=_levels_that_fit(lead, prepared.block.stage.bound.bytes_kept))
+            decision = replace(decision, levels=_levels_that_fit(lead, prepared.block.stage.bytes_kept))
     return decision, batch
 
 

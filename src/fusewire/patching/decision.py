@@ -59,6 +59,8 @@ class Outcome:
     # The children that ran their own code in the batch's shape, and whether packed sequences were kept apart unasked.
     mixers: dict[str, None] = field(default_factory=dict)
     stops_leaks: bool = False
+    # What became of rows that begin alike, as the end of a sentence.
+    prompts: str = ""
     # For each block that ran its usual plan, why.
     refusals: list[Refusal] = field(default_factory=list)
 
@@ -83,6 +85,7 @@ class Outcome:
             unpad = f"dropped {decision.positions - decision.real} of {decision.positions} positions"
             unpad += f", but not in {' and '.join(self.mixers)}" * bool(self.mixers)
             unpad += f"; {too_old}" if self.mixers and (too_old := versions.why_too_old()) else ""
+            unpad += self.prompts
         else:
             kept = self.why_padded
             unpad = f"kept any padding: {kept.reason}" if kept else "found no padding"

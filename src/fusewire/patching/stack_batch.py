@@ -80,6 +80,12 @@ class Batch:
         block = Block(stage, tables, own.weights, [output.is_read for output in whole.outputs])
         return Prepared(planned, given, layout, block, last[2])
 
+    def check_shared_inputs(self, span: list[Prepared], follows_other_code: bool) -> None:
+        assert self.layouts.prompts is not None
+        pairs = (zip(each.given.tables, each.planned.whole.table_axes, strict=True) for each in span)
+        hidden = [(span[0].given.hidden, 1)] if follows_other_code else []
+        self.layouts.prompts.check(hidden + [pair for each in pairs for pair in each])
+
     def _table(self, table: Any, axis: int, layout: Layout, hidden: Tensor) -> Tensor | None:
         """None for a table that does not lie position by position."""
         if (id(table), id(layout)) not in self._tables:
@@ -124,5 +130,6 @@ def _stage(whole: Whole, metas: Any, call: Call, level: Level, kind: MaskKind) -
         layout = layout.with_mask() if kind is MaskKind.FLASH and layout.rows is not None else layout
         # Only a flat kernel's results can be kept on their own.
         level = Level.ATTENTION if level is Level.PRODUCTS else level
+    bound = bound if layout.sharing is None else bound.for_shared_prompts
     stage = Stage(bound, level if bound.has_backward else None, layout)
     return stage, not call.children and all(attention.can_be_captured(layout, stage.level) for attention in attentions)

@@ -153,6 +153,7 @@ class StackCall:
             plans = [_NO_BLOCK]
         planned, given = (known[0], given_to(known[0])) if known else (None, Given(None))
         lead = Lead(self._owner, self._keywords, plans, planned, given, self._checkpointed, self._blocks.why_padded)
+        lead = lead._replace(is_one_loop=self._in_a_row == len(self._blocks.modules))
         try:
             self.outcome.decision, self._batch = decision, batch = decide(lead, self._options)
             # Binding tries a child that mixes tokens. That must happen before any padding is gone.
@@ -197,6 +198,8 @@ class StackCall:
     def _outputs(self, prepared: list[Prepared], may_capture: bool) -> Any:
         """Unless it `may_capture`, it only replays, and gives None if it cannot."""
         first, outcome, layout = prepared[0], self.outcome, prepared[0].layout
+        if layout.sharing is not None and self._batch is not None:
+            self._batch.check_shared_inputs(prepared, self.places[first.planned.block] in self._breaks)
         span, outputs = Span([each.block for each in prepared], layout.packed(first.given.hidden)), None
         if outcome.decision.graphs is None and all(each.can_be_captured for each in prepared):
             name = self.places[first.planned.block], len(prepared)
@@ -220,6 +223,7 @@ class StackCall:
         remaining, scoring = iter(others), unpadding.current.scoring
         assert self._batch is not None
         outcome.stops_leaks = self._batch.layouts.stops_leaks
+        outcome.prompts = "" if self._batch.layouts.prompts is None else self._batch.layouts.prompts.described
         for each in prepared:
             outcome.levels[each.block.stage.level] += 1
             state.of(each.planned.block).fusions["forward"].note_whole_call()
@@ -237,6 +241,8 @@ class StackCall:
     def _as_usual(self, call: _BlockCall, refusal: Refusal) -> Any:
         block, args, kwargs, _ = call
         self.outcome.refusals.append(refusal)
+        if self._batch is not None:
+            self._batch.layouts.stop_sharing()
         # A method, since a framework's checkpoint may look for the block in what it is given.
         run = MethodType(state.of(block).fusions["forward"].run_as_usual, block)
         if block not in self._suspended:

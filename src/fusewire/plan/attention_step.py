@@ -93,6 +93,7 @@ class AttentionStep(Step):
     def __post_init__(self) -> None:
         self.kept, self.carried = (*self.inputs, *self.outputs), (self.random_state, *self.results)
         self._qkv, self._sinks = self.inputs[:3], (*self.inputs, 0)[3]
+        self.sequences, self.token_axis = self._qkv, 2
 
     def kept_at(self, level: Level, settings: AttentionSettings) -> tuple[int, ...]:
         # FlashAttention cannot be told which dropout mask to draw again.

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusewire import kernels
 from fusewire.kernels.attention import tiles_of
+from fusewire.plan.prefixes import Sharing
 from fusewire.runtime import backends
 from fusewire.runtime.guards import needs_reference_backward
 
@@ -23,7 +24,8 @@ _LEAST_LONGEST = 16
 class Layout(NamedTuple):
     """A batch as a list of `tokens` rows: its real tokens in order, then zeros up to a round number.
 
-    Without `rows`, the list is the batch itself, padding and all.
+    Without `rows`, the list is the batch itself, padding and all. With `sharing`, it holds each token of a shared
+    prompt once, and all the fields but `tokens` and `real` describe the `unshared` list.
     """
 
     batch: int
@@ -44,6 +46,7 @@ class Layout(NamedTuple):
     window: tuple[int | None, int | None] = (None, None)
     # If no token sees a later one there: the result of `tiles_of`, on the device.
     tiles: Any = None
+    sharing: Sharing | None = None
 
     @property
     def moves_rows(self) -> bool:
@@ -57,6 +60,8 @@ class Layout(NamedTuple):
         """From [batch, length, ...] to [1, tokens, ...]. The length may lie along another `axis`."""
         if axis != 1:
             return self.packed(x.transpose(1, axis)).transpose(1, axis)
+        if self.sharing is not None:
+            return self.first_copies(self.unshared.packed(x))
         return _moved(x, (1, self.tokens), self.rows, self.places) if self.moves_rows else x.flatten(0, 1)[None]
 
     def unpacked(self, x: Tensor, axis: int = 1) -> Tensor:
@@ -65,20 +70,58 @@ class Layout(NamedTuple):
             return self.unpacked(x.reshape(1, self.tokens, -1)).reshape(-1, *x.shape[1:])
         if axis != 1:
             return self.unpacked(x.transpose(1, axis)).transpose(1, axis)
+        if self.sharing is not None:
+            return self.unshared.unpacked(self.spread(x))
         sizes = self.batch, self.length
         return _moved(x, sizes, self.places, self.rows) if self.moves_rows else x.reshape(*sizes, *x.shape[2:])
 
     @property
-    def for_attention(self) -> dict[str, Tensor]:
-        """The fields that attention's kernels read on the device."""
-        fields = {"cu_seqlens": self.cu_seqlens, "tiles": self.tiles}
-        return {name: tensor for name, tensor in fields.items() if tensor is not None}
+    def unshared(self) -> "Layout":
+        """The list with a whole sequence for each row of the batch."""
+        sharing = self.sharing
+        return self if sharing is None else self._replace(tokens=sharing.tokens, real=sharing.real, sharing=None)
+
+    def spread(self, x: Tensor, axis: int = 1) -> Tensor:
+        """From this list to the `unshared` one."""
+        assert self.sharing is not None
+        return _along(axis, x, self.sharing.sources, self.sharing.copies)
+
+    def summed(self, x: Tensor, axis: int = 1) -> Tensor:
+        """The gradient of `spread`."""
+        assert self.sharing is not None
+        return _along(axis, x, self.sharing.copies, self.sharing.sources)
+
+    def first_copies(self, x: Tensor) -> Tensor:
+        """From the `unshared` list to this one."""
+        assert self.sharing is not None
+        return _along(1, x, self.sharing.firsts, self.sharing.firsts_sources)
+
+    def at_first_copies(self, x: Tensor) -> Tensor:
+        """The gradient of `first_copies`."""
+        assert self.sharing is not None
+        return _along(1, x, self.sharing.firsts_sources, self.sharing.firsts)
+
+    @property
+    def graph_inputs(self) -> list[Tensor]:
+        """The tensors that the steps' kernels read on the device."""
+        given = self.cu_seqlens, self.tiles, *(() if self.sharing is None else self.sharing.tensors)
+        return [tensor for tensor in given if tensor is not None]
+
+    def with_inputs(self, own: dict[int, Tensor]) -> "Layout":
+        """With other tensors in the place of its `graph_inputs`, by the identities of those."""
+        cu_seqlens, tiles, sharing = own.get(id(self.cu_seqlens)), own.get(id(self.tiles)), self.sharing
+        if sharing is not None:
+            sharing = Sharing(
+                sharing.tokens, sharing.real, sharing.distinct, *[own[id(tensor)] for tensor in sharing.tensors]
+            )
+        return self._replace(cu_seqlens=cu_seqlens, tiles=tiles, sharing=sharing)
 
     @property
     def signature(self) -> tuple[Any, ...]:
         """What else attention's launches depend on."""
         sizes = (self.batch, self.length) if self.rows is None else (len(self.cu_seqlens), self.longest)
-        return self.rows is None, sizes, self.causal, self.window
+        shared = self.sharing and (self.sharing.tokens, self.sharing.copies.shape)
+        return self.rows is None, sizes, self.causal, self.window, shared
 
     def with_mask(self) -> "Layout":
         """With the mask that its sequences stand for, for an attention that takes nothing else."""
@@ -90,6 +133,22 @@ class Layout(NamedTuple):
         return self._replace(mask=allowed[:, None])
 
 
+class Prompts(Protocol):
+    """Finds the prompts that a batch's rows share."""
+
+    # The tokens, if it has yet to see them. They come to the host together with the mask.
+    ids: Tensor | None
+
+    def sharing(self, is_real: Tensor, ids: Tensor | None, lengths: list[int]) -> Sharing | None:
+        """From tensors of [batch, length] on the CPU, and the sequences' lengths if they are causal."""
+
+
+def _along(axis: int, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+    if axis != 1:
+        return _along(1, x.transpose(1, axis), index, inverse).transpose(1, axis)
+    return _moved(x, (1, index.shape[0]), index, inverse)
+
+
 def _moved(x: Tensor, sizes: tuple[int, int], index: Tensor, inverse: Tensor) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         return _Move.apply(x, sizes, index, inverse)
@@ -97,7 +156,11 @@ def _moved(x: Tensor, sizes: tuple[int, int], index: Tensor, inverse: Tensor) ->
 
 
 def _gathered(x: Tensor, sizes: tuple[int, int], index: Tensor) -> Tensor:
-    return kernels.load(backends.choose(x)).gather_rows(x.resolve_neg(), index, x.new_empty((*sizes, *x.shape[2:])))
+    """An index with two axes names several rows for each, which are summed."""
+    backend, shape = kernels.load(backends.choose(x)), (*sizes, *x.shape[2:])
+    if index.ndim == 2:
+        return backend.combine_rows(x.resolve_neg().contiguous().view(x.shape[1], -1), index).view(shape)
+    return backend.gather_rows(x.resolve_neg(), index, x.new_empty(shape))
 
 
 class _Move(torch.autograd.Function):
@@ -111,8 +174,8 @@ class _Move(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None) -> Any:  # type: ignore[override]
         sizes, index, _ = ctx.way_back
         if dy is not None and needs_reference_backward((dy,)):
-            rows = dy.reshape(dy.shape[0] * dy.shape[1], -1)[index.clamp(min=0).long()].where(index[:, None] >= 0, 0)
-            return rows.reshape(*sizes, *dy.shape[2:]), None, None, None
+            rows = dy.reshape(dy.shape[0] * dy.shape[1], -1)[index.clamp(min=0).long()].where(index[..., None] >= 0, 0)
+            return (rows.sum(1) if index.ndim == 2 else rows).reshape(*sizes, *dy.shape[2:]), None, None, None
         return dy if dy is None else _gathered(dy, sizes, index), None, None, None
 
 
@@ -127,7 +190,13 @@ def of_full_rows(batch: int, length: int, causal: bool, tokens: int, device: tor
 
 
 def of_sequences(
-    is_real: Tensor, starts: Tensor, causal: bool, window: int | None, tokens: int, device: torch.device
+    is_real: Tensor,
+    starts: Tensor,
+    causal: bool,
+    window: int | None,
+    tokens: int,
+    device: torch.device,
+    share: Callable[[list[int]], Sharing | None] | None = None,
 ) -> Layout:
     """From two masks of [batch, length] on the CPU. A token sees `window` tokens to one side, itself included."""
     places = is_real.flatten().nonzero()[:, 0]
@@ -135,10 +204,12 @@ def of_sequences(
     layout = Layout(*is_real.shape, tokens, len(places), None, causal)  # type: ignore[call-arg]
     if window is not None and max(lengths) > window:
         layout = layout._replace(window=(window - 1, 0 if causal else window - 1))
-    return _indexed(layout, places, lengths, device)
+    return _shared(layout, places, lengths, device, None if share is None else share(lengths))
 
 
-def of_mask(mask: Tensor, scored: Tensor | None, rounded: Callable[[int], int]) -> tuple[Layout | str, Tensor]:
+def of_mask(
+    mask: Tensor, scored: Tensor | None, rounded: Callable[[int], int], prompts: Prompts | None = None
+) -> tuple[Layout | str, Tensor]:
     """The layout without the padding, or why there is none; and on the CPU, which positions any token attends to.
 
     `mask` is [batch, 1, length, length]. `scored` marks the positions whose results are read. The host waits for the
@@ -147,7 +218,8 @@ def of_mask(mask: Tensor, scored: Tensor | None, rounded: Callable[[int], int]) 
     allowed, (batch, _, length, _) = mask[:, 0], mask.shape
     as_bytes, own = allowed.view(torch.uint8), allowed.diagonal(0, 1, 2)
     reach = as_bytes.sum(2, dtype=torch.int32), as_bytes.argmax(2), as_bytes.flip(2).argmax(2)
-    found = torch.stack([own, allowed.any(1), own if scored is None else scored, *reach]).cpu().flatten(1)
+    ids = [] if prompts is None or prompts.ids is None else [prompts.ids.to(mask.device)]
+    found = torch.stack([own, allowed.any(1), own if scored is None else scored, *reach, *ids]).cpu().flatten(1)
     is_real, is_seen, is_scored = found[:3].bool()
     if (is_seen > is_real).any():
         return "a token attends to a position that does not attend to itself", is_seen
@@ -156,13 +228,17 @@ def of_mask(mask: Tensor, scored: Tensor | None, rounded: Callable[[int], int]) 
     places = is_real.nonzero()[:, 0]
     if not len(places):
         return "the batch has no token", is_seen
-    count, first, from_end = found[3:, places]
+    count, first, from_end = found[3:6, places]
     rank, row_start = is_real.cumsum(0) - 1, places - places % length
     low, high = rank[row_start + first], rank[row_start + length - 1 - from_end]
     lengths, left, right = _sequences(low, high) if torch.equal(count, high - low + 1) else ([], None, None)
     window = (None, None) if left is None else (left, right)
     layout = Layout(batch, length, rounded(len(places)), len(places), mask, right == 0, window=window)
-    return _indexed(layout, places, lengths, mask.device), is_seen
+    sharing = None
+    if prompts is not None:
+        on_host = found[6].view(batch, length) if ids else None
+        sharing = prompts.sharing(is_real.view(batch, length), on_host, lengths if layout.causal else [])
+    return _shared(layout, places, lengths, mask.device, sharing), is_seen
 
 
 def _sequences(low: Tensor, high: Tensor) -> tuple[list[int], int | None, int | None]:
@@ -182,6 +258,15 @@ def _sequences(low: Tensor, high: Tensor) -> tuple[list[int], int | None, int | 
     if left == whole and right in (0, whole):
         return lengths, None, None if right else 0
     return lengths, left, right
+
+
+def _shared(
+    layout: Layout, places: Tensor, lengths: list[int], device: torch.device, sharing: Sharing | None
+) -> Layout:
+    if sharing is None:
+        return _indexed(layout, places, lengths, device)
+    layout = _indexed(layout._replace(tokens=sharing.tokens), places, lengths, device)
+    return layout._replace(tokens=sharing.firsts.shape[0], real=sharing.distinct, sharing=sharing)
 
 
 def _indexed(layout: Layout, places: Tensor, lengths: list[int], device: torch.device) -> Layout:

@@ -19,6 +19,10 @@ _H100_PROCESSORS = 132
 _SPEEDS = {80: 0.4, 90: 1.0, 100: 2.0, 103: 2.0}
 _SLOWEST = 0.25
 _CPU_MULTIPLE, _GPU_MULTIPLE, _BUCKETS_PER_DOUBLING = 8, 128, 8
+# With shared prompts a graph serves a pair of counts. That of the sequences costs little, so it is rounded further.
+_SEQUENCE_BUCKETS_PER_DOUBLING = 4
+# Sharing must spare this many tokens, and this part of all, to pay for moving every token around each attention.
+_LEAST_REPEATS, _LEAST_SAVING = 16, 1 / 8
 
 
 class Limits(NamedTuple):
@@ -39,9 +43,23 @@ def limits_of(hidden: Tensor, multiplications: int, has_adapters: bool, has_full
     return Limits(speed * small / multiplications, speed * replayed / multiplications)
 
 
-def rounded(tokens: int, hidden: Tensor, is_replayed: bool) -> int:
+def can_decode(weight: Tensor) -> bool:
+    """Whether generation from graphs serves this tensor's device. Its kernels need tensor cores."""
+    return weight.is_cuda and devices.gpu(weight.get_device()).capability >= 80
+
+
+def rounded(tokens: int, hidden: Tensor, is_replayed: bool, buckets: int = _BUCKETS_PER_DOUBLING) -> int:
     """Each count needs graphs of its own, so batches that are replayed are filled up to one of a few."""
     step = _GPU_MULTIPLE if hidden.is_cuda else _CPU_MULTIPLE
     if is_replayed:
-        step = max(step, 2 ** (tokens.bit_length() - 1) // _BUCKETS_PER_DOUBLING)
+        step = max(step, 2 ** (tokens.bit_length() - 1) // buckets)
     return -(-tokens // step) * step
+
+
+def shared_sizes(distinct: int, real: int, hidden: Tensor, most_rounded: float) -> tuple[int, int] | None:
+    """The rounded counts of the distinct tokens and of all. None if computing each only once would not pay."""
+    is_replayed = distinct <= most_rounded
+    shared = rounded(distinct, hidden, is_replayed)
+    if real - distinct < max(_LEAST_REPEATS, _LEAST_SAVING * real) or shared >= rounded(real, hidden, False):
+        return None
+    return shared, rounded(real, hidden, is_replayed, _SEQUENCE_BUCKETS_PER_DOUBLING)

@@ -62,7 +62,8 @@ def rehearse(stage: Stage, tensors: Sequence[Any]) -> None:
     bound, program = stage.bound, stage.bound.program
     bound.rehearsed.add(stage.level)
     dtypes = [meta and meta.dtype for meta in bound.metas]
-    kind = stage.level, stage.layout and stage.layout.rows is None, *dtypes, *bound.needs, *bound.precisions
+    rows = stage.layout and (stage.layout.rows is None, stage.layout.sharing is None)
+    kind = stage.level, rows, *dtypes, *bound.needs, *bound.precisions
     if kind in program.rehearsed or stage.children or not kernels.load(bound.backend).COMPILES:
         return
     program.rehearsed.add(kind)

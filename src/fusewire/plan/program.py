@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from fusewire import kernels
 from fusewire.kernels import Backend
 from fusewire.plan.layout import Layout
 from fusewire.plan.recompute import Level
+from fusewire.plan.sequence_step import SequenceStep
 from fusewire.plan.step import Call, Children, Frame, Meta, Misfit, Saved, Step, needs_grad
 from fusewire.runtime import backends
 from fusewire.runtime.guards import is_plain
@@ -148,6 +149,19 @@ class Bound:
         return [self._bytes_in(self._kept_at(level)) + (inner if level <= Level.NORMS else 0) for level in Level]
 
     @functools.cached_property
+    def bytes_in_sequences(self) -> list[int]:
+        """At each level, those that its steps that mix tokens keep."""
+        mixing = [(step, settings) for step, settings in self.steps if isinstance(step, SequenceStep)]
+        kept = [[r for step, settings in mixing for r in step.kept_at(level, settings)] for level in Level]
+        inner = sum(step.inner_bytes(settings) for step, settings in mixing)
+        return [self._bytes_in(kept[level]) + (inner if level <= Level.NORMS else 0) for level in Level]
+
+    @functools.cached_property
+    def for_shared_prompts(self) -> "Bound":
+        steps = [(SequenceStep(step) if step.sequences else step, settings) for step, settings in self.steps]
+        return replace(self, steps=steps, rehearsed=set())
+
+    @functools.cached_property
     def gradient_bytes(self) -> int:
         return self._bytes_in(register for register in self.program.held if self.needs[register])
 
@@ -166,9 +180,18 @@ class Stage(NamedTuple):
     level: Level | None
     layout: Layout | None = None
     children: Children = ()
+    memory: Any = None
+
+    @property
+    def bytes_kept(self) -> list[int]:
+        """At each level. With shared prompts, the steps that mix tokens keep copies of their own, for every row."""
+        if self.layout is None or self.layout.sharing is None:
+            return self.bound.bytes_kept
+        pairs = zip(self.bound.bytes_kept, self.bound.bytes_in_sequences, strict=True)
+        return [kept + copied * self.layout.sharing.tokens // self.layout.tokens for kept, copied in pairs]
 
     def _frame(self, backend: Backend, values: list[Any], level: Level | None) -> Frame:
-        return Frame(backend, values, self.layout, level, self.children)
+        return Frame(backend, values, self.layout, level, self.children, self.memory)
 
     def forward(self, tensors: Sequence[Any]) -> tuple[list[Any], Kept]:
         program = self.bound.program

@@ -72,7 +72,7 @@ class ConvStep(_KernelStep):
     outputs: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        self.kept = self.inputs[:1]
+        self.kept = self.sequences = self.inputs[:1]
 
     def bind(self, metas: list[Any], call: Call) -> _Settings:
         x, weight, bias = [metas[register] for register in self.inputs]
@@ -149,7 +149,8 @@ class DeltaRuleStep(_KernelStep):
     outputs: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        self.kept, self._scale = self.inputs, self.heads.key_width**-0.5
+        self.kept = self.sequences = self.inputs
+        self._scale = self.heads.key_width**-0.5
 
     def bind(self, metas: list[Any], call: Call) -> _Settings:
         (qkv, g, beta), (keys, key_width, values, value_width) = [metas[r] for r in self.inputs], self.heads
@@ -165,7 +166,7 @@ class DeltaRuleStep(_KernelStep):
         (qkv, g, beta), cu_seqlens = _in_sequences(frame, *given)
         arguments = *self.heads.split(qkv), g, beta, cu_seqlens, None, self._scale, True
         y, _, kept = frame.backend.delta_rule_fwd(*arguments, keep=frame.saves)
-        frame.values[self.outputs[0]] = y.view(settings.output.shape)
+        frame.values[self.outputs[0]] = y.view(1, -1, *settings.output.shape[2:])
         return _DeltaSaved(*given, *kept or ())
 
     def backward(self, frame: Frame, settings: _Settings, saved: _DeltaSaved) -> None:

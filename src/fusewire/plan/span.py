@@ -71,9 +71,9 @@ class Span:
     def expected_bytes(self) -> int:
         """What all blocks keep, and besides that one block's activations with their gradients and one node's."""
         stages = [block.stage for block in self._blocks]
-        kept = sum(stage.bound.bytes_kept[stage.level] for stage in stages if stage.level is not None)
+        kept = sum(stage.bytes_kept[stage.level] for stage in stages if stage.level is not None)
         gradients = sum(stage.bound.gradient_bytes for stage in self.groups[-1].chain)
-        return kept + 2 * stages[-1].bound.bytes_kept[Level.NOTHING] + gradients
+        return kept + 2 * stages[-1].bytes_kept[Level.NOTHING] + gradients
 
     def launch(self) -> list[Tensor]:
         x, others = self._x, []
@@ -88,7 +88,7 @@ class Span:
         inputs, weights = [x], [w for block in self._blocks for w in block.weights if w is not None]
         for stage, tables, _, _ in self._blocks:
             assert stage.layout is not None
-            for tensor in (given := (*tables, *stage.layout.for_attention.values())):
+            for tensor in (given := (*tables, *stage.layout.graph_inputs)):
                 inputs += [tensor] * (places.setdefault(id(tensor), len(inputs)) == len(inputs))
             size.append((stage.bound, stage.level, stage.layout.signature, *[places[id(tensor)] for tensor in given]))
         has_backward, expected = last.level is not None, [last.bound.metas[last.bound.program.outputs[0]]]
@@ -135,8 +135,7 @@ def _with_tensors(group: Group, own: dict[int, Tensor]) -> Group:
     chain = []
     for stage in group.chain:
         assert stage.layout is not None
-        fields: dict[str, Any] = {name: own[id(tensor)] for name, tensor in stage.layout.for_attention.items()}
-        chain.append(stage._replace(layout=stage.layout._replace(**fields)))
+        chain.append(stage._replace(layout=stage.layout.with_inputs(own)))
     return Group(chain, [tensor if tensor is None else own[id(tensor)] for tensor in group.tensors])
 
 

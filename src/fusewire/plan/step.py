@@ -74,6 +74,8 @@ class Frame:
     # What backward will compute again. None if there is no backward.
     level: Level | None
     children: Children = ()
+    # In a step of generation, the block's `Memory` of the earlier tokens.
+    memory: Any = None
     # In backward's own forward pass, the last step that has anything to compute.
     recomputes_to: "Step | None" = None
     grads: list[Any] = field(default_factory=list)
@@ -110,6 +112,9 @@ class Step:
     # Inputs that hold packed values, and so may be of any dtype, and those that it gives no gradient unless composed.
     opaque: tuple[int, ...] = ()
     constants: tuple[int, ...] = ()
+    # If it mixes tokens: the inputs that it reads as causal sequences, and the axis of their tokens.
+    sequences: tuple[int, ...] = ()
+    token_axis = 1
     always_composes = False
     # Whether its backward reads none of its tensors, so that nothing has to be computed again for its sake.
     is_light = False
