@@ -1,4 +1,4 @@
-"""Each example runs at a small size, and its loss falls."""
+"""Each example runs at a small size, and its loss falls or its reward rises."""
 
 import re
 import runpy
@@ -13,19 +13,22 @@ from tests.support.processes import torchrun
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PRETRAINED = ("--model", "distilbert/distilgpt2", "--steps", "2", "--length", "16")
 COMPLETIONS = ("--model", "distilbert/distilgpt2", "--steps", "2", "--words", "8", "--batch", "2")
+ROLLOUTS = ("--model", "distilbert/distilgpt2", "--steps", "8", "--batch", "16")
 EMBEDDINGS = ("--model", "sentence-transformers/all-MiniLM-L6-v2", "--steps", "4", "--words", "8")
 IMAGES = ("--model", "HuggingFaceTB/SmolVLM-256M-Instruct", "--steps", "2", "--batch", "2")
 NEEDS = {
     "diffusion_transformer": "diffusers",
+    "dpo_with_trl": "trl",
+    "grpo_with_trl": "trl",
     "qlora": "bitsandbytes",
     "sft_with_trl": "trl",
     "sentence_embeddings": "sentence_transformers",
 }
 
 
-def assert_loss_falls(printed):
-    before, after = map(float, re.findall(r"loss ([\d.]+) -> ([\d.]+)", printed)[-1])
-    assert after < before
+def assert_learns(printed):
+    measure, before, after = re.findall(r"(loss|reward) ([\d.]+) -> ([\d.]+)", printed)[-1]
+    assert float(after) < float(before) if measure == "loss" else float(after) > float(before)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -36,6 +39,8 @@ def assert_loss_falls(printed):
         pytest.param("lora_on_8_bits", PRETRAINED, marks=[pytest.mark.hub, pytest.mark.slow]),
         pytest.param("preference_training", PRETRAINED, marks=[pytest.mark.hub, pytest.mark.slow]),
         pytest.param("sft_with_trl", COMPLETIONS, marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("dpo_with_trl", COMPLETIONS, marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("grpo_with_trl", ROLLOUTS, marks=[pytest.mark.hub, pytest.mark.slow]),
         pytest.param("qlora", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("lora_with_peft", COMPLETIONS, marks=pytest.mark.hub),
         pytest.param("sentence_embeddings", EMBEDDINGS, marks=[pytest.mark.hub, pytest.mark.slow]),
@@ -56,7 +61,7 @@ def test_example(name, arguments, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    assert_loss_falls(capsys.readouterr().out)
+    assert_learns(capsys.readouterr().out)
 
 
 def test_the_recipes_quote_their_examples():
@@ -70,4 +75,4 @@ def test_the_recipes_quote_their_examples():
 
 @pytest.mark.slow
 def test_fsdp2_example():
-    assert_loss_falls(torchrun(2, EXAMPLES / "fsdp2.py", "--width", 32, "--steps", 6, hide_gpus=True))
+    assert_learns(torchrun(2, EXAMPLES / "fsdp2.py", "--width", 32, "--steps", 6, hide_gpus=True))

@@ -1,5 +1,6 @@
 """In evaluation with labels, the loss is fused and the padding dropped, and the caller sees the unpatched outputs."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -101,7 +102,7 @@ def test_with_gradients():
     assert evaluated(patched, "unpad") == DROPPED
 
 
-def test_a_precision_does_not_apply(fastest):
+def test_8_bits_do_not_apply(fastest):
     model, inputs = decoder().to(fastest.device), padding.batch(device=fastest.device)
     expected = evaluation_loss(fw.patch(model), inputs)
     found = evaluation_loss(fw.patch(model, precision="int8", quantize_small=True), inputs)
@@ -153,12 +154,12 @@ def test_graphs_of_training_and_of_evaluation_take_turns(lora, monkeypatch):
     both, said = replaying.warmed(lora=lora), []
     for _ in range(2):
         for _ in range(2):
-            replaying.assert_alike(both, lambda model, inputs=replaying.batch(): evaluation_loss(model, inputs))  # noqa: B008
+            replaying.assert_alike(both, functools.partial(evaluation_loss, inputs=replaying.batch()))
             said.append(evaluated(both[0], "graphs"))
         replaying.assert_alike([model.train() for model in both])
         assert did(both[0], "graphs") == REPLAYED
-        for model in both:
-            torch.optim.SGD(model.parameters(), 0.1).step()
+        for weight in (*both[0].parameters(), *both[1].parameters()):
+            weight.data.mul_(1.5)
     assert said == ["launched 2 blocks", "captured 2 blocks", REPLAYED, REPLAYED]
 
     graphs = replaying.graphs_of(both[0]).graphs

@@ -60,6 +60,7 @@ _CHOICE = {
     "ops/test_norm.py": {"channels_that_backward_holds_in_registers[96]": _REAL},
     "optim/test_adamw.py": {"clipping_is_folded_in[*]": _ALL, "stable_adamw_*": _REAL},
     "optim/test_clipping.py": {"as_torch[*]": _REAL},
+    "patching/test_evaluation.py": {"the_loss_and_then_the_logits[llama]": _REAL, "graphs_of_*[full]": _REAL},
     "patching/test_experts.py": {"padded_rows_checkpointing_and_the_routers_loss[*-qwen3_moe]": _REAL},
     "patching/test_modulation.py": {"a_scale_and_a_shift_for_each_sample[*-RMSNorm-*]": _REAL},
     "plan/test_attention_kinds.py": {"flash_attentions_packed_row[True]": _REAL},
@@ -110,12 +111,14 @@ _CHOICE = {
     },
     "runtime/test_launch.py": {"later_calls_*": _REAL, "a_segment_starts_compiling_*": _REAL},
     "stacks/test_compile.py": {"a_whole_step_replays_in_a_cuda_graph[llama-None]": _REAL},
+    "stacks/test_evaluate.py": {"the_loss_alone_and_then_predictions[bf16]": _REAL, "it_needs_no_more_memory_*": _REAL},
     "stacks/test_trainers.py": {"trainer[bf16]": _REAL, "accelerate[fp16]": _ALL},
     "stacks/test_trl.py": {
         "sft_in_its_default_mixed_precision[*]": _REAL,
         "dpo[by the trainer]": _REAL,
         "grpo[None]": _REAL,
     },
+    "stacks/test_trl_scoring.py": {"reward_modelling[full]": _REAL, "distillation[full]": _REAL},
 }
 # These files have cases that take long however much is compiled, and that must not be the last to start.
 _EARLY = ("plan/test_graph_safety.py", "stacks/test_trl.py")
