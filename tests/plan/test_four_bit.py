@@ -201,3 +201,15 @@ def test_an_outlying_weight_keeps_its_layers_out_of_int8(storage, load):
     report = fw.explain(fw.patch(model.to(DEVICE), precision="int8", quantize_small=True))
     assert ["int8" in report.fused[f"base_model.model.model.layers.{index}.mlp"] for index in (0, 1)] == [True, False]
     assert "times the typical size is too large for int8" in str(report)
+
+
+def test_generation_from_graphs(load, monkeypatch):
+    if DEVICE == "cpu":
+        graphs.emulate(monkeypatch)
+    model, prompts = load().eval(), padding.batch(("1111", "0011"), DEVICE)
+    del prompts["labels"]
+    expected = model.generate(**prompts, max_new_tokens=5, do_sample=False, eos_token_id=None)
+    assert torch.equal(
+        fw.patch(model).generate(**prompts, max_new_tokens=5, do_sample=False, eos_token_id=None), expected
+    )
+    assert fw.explain(model).last_generation == "replayed 4 steps"

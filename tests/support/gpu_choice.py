@@ -48,6 +48,7 @@ _CHOICE = {
         "a_graph_gives_the_same_bits_*": _REAL,
         "a_padded_batch_in_a_patched_model[*-llama-{'head_dim': 64}-True]": _REAL,
     },
+    "kernels/triton/test_decoding.py": {"*-torch.bfloat16]": _TO_86, "a_convolution_*[torch.bfloat16]": _TO_86},
     "kernels/triton/test_gates.py": {"ordinary_shapes[*-float16]": _ALL},
     "ops/test_conv.py": {"packed_sequences_with_states[*-4-silu]": _ALL, "a_graph_is_replayed_*": _REAL},
     "ops/test_delta_rule.py": {"ragged_sequences_with_states[*bfloat16*]": _ALL, "a_graph_is_replayed_*": _REAL},
@@ -62,6 +63,14 @@ _CHOICE = {
     "optim/test_clipping.py": {"as_torch[*]": _REAL},
     "patching/test_evaluation.py": {"the_loss_and_then_the_logits[llama]": _REAL, "graphs_of_*[full]": _REAL},
     "patching/test_experts.py": {"padded_rows_checkpointing_and_the_routers_loss[*-qwen3_moe]": _REAL},
+    "patching/test_generation.py": {
+        "greedy_tokens[qwen3*]": _REAL,
+        "greedy_tokens[gpt_oss-*]": _REAL,
+        "the_room_*": _REAL,
+        "rows_that_have_ended_*": _REAL,
+        "a_change_*": _REAL,
+        "training_and_generation_*": _TO_86,
+    },
     "patching/test_modulation.py": {"a_scale_and_a_shift_for_each_sample[*-RMSNorm-*]": _REAL},
     "plan/test_attention_kinds.py": {"flash_attentions_packed_row[True]": _REAL},
     "plan/test_attention_step.py": {"flash_attention_takes_*": _REAL, "the_back_ends_own_kernels*": _TO_86},
@@ -94,6 +103,12 @@ _CHOICE = {
     "plan/test_recompute.py": {"*": _REAL, "every_level_gives_the_same_gradients[lora-None-*]": _OLDER},
     "plan/test_recurrences.py": {"packed_sequences_*[qwen3_5_text-True]": _REAL},
     "plan/test_second_passes.py": {"another_flash_attention_*": _REAL},
+    "plan/test_shared_prompts.py": {
+        "in_16_bits_*[*-llama]": _ALL,
+        "one_graph_serves_other_forests[llama]": _TO_86,
+        "one_graph_serves_other_forests[qwen3_5_text]": _REAL,
+        "any_forest_of_prefixes": _REAL,
+    },
     "plan/test_spans.py": {"*": _REAL},
     "plan/test_unpadding.py": {
         "padding_anywhere_in_a_row[llama-*]": _ALL,
@@ -116,6 +131,7 @@ _CHOICE = {
     "stacks/test_trl.py": {
         "sft_in_its_default_mixed_precision[*]": _REAL,
         "dpo[by the trainer]": _REAL,
+        "dpo_computes_each_prompt_once[by the trainer]": _REAL,
         "grpo[None]": _REAL,
     },
     "stacks/test_trl_scoring.py": {"reward_modelling[full]": _REAL, "distillation[full]": _REAL},

@@ -13,7 +13,7 @@ _SWITCHES = [name for name, kind in Problem.__annotations__.items() if kind is b
 # The starts of the names of kernels that only some GPUs launch.
 _SERVED_BY = {
     ("hopper.",): lambda gpu: gpu.capability == 90,
-    ("triton.attention.",): lambda gpu: gpu.capability >= 80,
+    ("triton.attention.", "triton.decoding."): lambda gpu: gpu.capability >= 80,
     ("triton.gemm.grouped._zero_if_unused",): lambda gpu: gpu.capability in (90, 100),
     ("triton.rowwise.channel_kernels.held_backward",): lambda gpu: gpu.shared_memory > 200_000,
     (

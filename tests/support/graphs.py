@@ -86,6 +86,7 @@ def emulate(monkeypatch):
     monkeypatch.setattr(attention_step, "_flash_forward", _forward)
     monkeypatch.setattr(attention_step, "_flash_backward", _backward)
     monkeypatch.setattr(limits, "limits_of", lambda *arguments: limits.Limits(10_000, 10_000))
+    monkeypatch.setattr(limits, "can_decode", lambda weight: True)
     monkeypatch.setattr(capture, "Pool", Pool)
     monkeypatch.setattr(capture, "stream_of", lambda device: None)
     monkeypatch.setattr(capture, "why_impossible", lambda: None)

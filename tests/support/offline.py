@@ -14,6 +14,7 @@ from fusewire import kernels
 from fusewire.bench.catalog import all_specs
 from fusewire.bench.spec import as_tuple
 from fusewire.kernels.attention import ScoreRule, tiles_of
+from fusewire.kernels.decoding import Movable, ThinLayer
 from fusewire.kernels.experts import Gate
 from fusewire.kernels.four_bit import Format, FourBitMatrix
 from fusewire.kernels.operands import Operand, QuantizedTensor
@@ -152,6 +153,18 @@ def compile_gates_and_states():
     triton_backend.conv_bwd(x[:, 0], x[:, 0], state, *operands, [True] * 4)
 
 
+def compile_decoding():
+    triton_backend, x, cache = kernels.load("triton"), torch.zeros(32, 2048, dtype=torch.bfloat16), Movable("cpu")
+    layer = ThinLayer(x.new_zeros(6144, 2048), x.new_zeros(6144), torch.zeros(16, 2048), torch.zeros(6144, 16), 2.0)
+    triton_backend.thin_products(x, [layer] * 3, None, None)
+    triton_backend.thin_products(x, [layer] * 2, "silu", None)
+    for width in (128, 512):
+        heads, slots = x.view(32, -1, width), torch.zeros(3, 32, dtype=torch.int32)
+        triton_backend.decode_attention(heads, heads[:, :2], heads[:, :2], x[0], cache, slots, ScoreRule(0.1, 9.0))
+    triton_backend.decode_conv(x, x.new_zeros(2048, 4), None, cache, "silu")
+    triton_backend.decode_delta_rule(*[x.view(32, 16, 128)] * 3, x[:, :16].float(), x[:, :16], cache)
+
+
 def compile_four_bits():
     triton_backend, scales = kernels.load("triton"), torch.zeros(4096)
     format = Format((512, 1024), "nf4", 64, 256, torch.float16, None)
@@ -211,6 +224,8 @@ def main(name, cases="all"):
     for width in (64, 128, 256, 512) if everything and gpu.capability >= 80 else ():
         every_option = torch.zeros(2), ScoreRule(0.1, 50.0, 511)
         jobs[f"attention {width}"] = functools.partial(compile_attention, width, *every_option)
+    if everything and gpu.capability >= 80:
+        jobs["generation"] = compile_decoding
     if everything or name == "sm_75":
         jobs["4 bits"], jobs["modulation"] = compile_four_bits, compile_modulation
     if has_fp8 and (everything or name == "sm_90"):

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fusewire.kernels.attention import Attention
+from fusewire.kernels.decoding import Decoding
 from fusewire.kernels.experts import Gate, Route
 from fusewire.kernels.four_bit import FourBitMatrix
 from fusewire.kernels.operands import Gradients, Operand, QuantizedTensor
 from fusewire.runtime.tensors import Tensors
 
 
-class Backend(Attention, Protocol):
+class Backend(Attention, Decoding, Protocol):
     """A `format` is an 8-bit dtype. A `kind` is "identity", "gelu", "gelu_tanh", "quick_gelu" or "silu"."""
 
     NAME: str

@@ -116,7 +116,7 @@ def _why_padded(lead: Lead, options: state.Options) -> str | None:
         return None if options.unpad else "unpad=False"
     if (scoring := unpadding.current.scoring) is None:
         return "the loss is neither fused nor TRL's, so the caller may read it; unpad=True drops it anyway"
-    if lead.given.cache is not None and not scoring.completes_outputs:
+    if lead.given.cache is not None and not (scoring.completes_outputs or scoring.is_prefill):
         return "the model makes a cache, which would show the padded positions; use_cache=False does without it"
     return scoring.refusal(lead.owner, state.of(lead.owner).fusions["forward"].blocks.modules)
 
@@ -124,6 +124,8 @@ def _why_padded(lead: Lead, options: state.Options) -> str | None:
 def _why_launched(lead: Lead, options: state.Options) -> Refusal | None:
     if not options.graphs:
         return Refusal("graphs=False")
+    if getattr(unpadding.current.scoring, "is_prefill", False):
+        return Refusal("a graph would have to hold all the prompts' keys")
     if backends.choose(lead.given.hidden) == "reference" or torch.is_inference_mode_enabled():
         return Refusal("neither the reference back end nor inference mode is captured")
     if sharding.moves_weights(lead.planned.block):

@@ -26,6 +26,7 @@ class Report:
     `last_step` says what "unpad", "graphs" and "recompute" did in the last forward pass in training mode.
     `verdict` has the lines that the printed report opens with.
     `last_evaluation` says what became of the "loss", "unpad" and "graphs" in the last call in evaluation mode.
+    `last_generation` says how the last `generate` decoded its tokens.
     """
 
     fused: dict[str, str]
@@ -35,11 +36,13 @@ class Report:
     last_step: dict[str, str] = field(default_factory=dict)
     verdict: list[str] = field(default_factory=list)
     last_evaluation: dict[str, str] = field(default_factory=dict)
+    last_generation: str | None = None
 
     def __repr__(self) -> str:
         if not self.fused and not self.left:
             return "Nothing is fused: fusewire.patch has not been applied to this model, or found nothing."
-        lines = [*self.verdict, *(f"On {device}: {backend}" for device, backend in self.backends.items()), ""]
+        lines = [*self.verdict, *[f"Generation: {self.last_generation}"] * (self.last_generation is not None)]
+        lines += [*(f"On {device}: {backend}" for device, backend in self.backends.items()), ""]
         sections = (
             ("Fused", self.fused),
             ("Left alone", self.left),
@@ -75,8 +78,13 @@ def report_on(model: nn.Module) -> Report:
     described = {device: backends.describe(device) for device in devices}
     if (step := step_of(model)) is None:
         return Report({}, {}, {}, described)
-    last = step.described(), verdict.lines(step), _last_evaluation(model)
+    last = step.described(), verdict.lines(step), _last_evaluation(model), _last_generation(model)
     return Report(step.fused, step.left, step.stepped_aside, described, *last)
+
+
+def _last_generation(model: nn.Module) -> str | None:
+    fusions = (own.fusions.get("generate") for own in filter(None, map(state.of, model.modules())))
+    return next(filter(None, (getattr(fusion, "outcome", None) for fusion in fusions)), None)
 
 
 def _last_evaluation(model: nn.Module) -> dict[str, str]:

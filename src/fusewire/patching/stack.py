@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fusewire.patching import planned, state, unpadding
+from fusewire.patching import generation, planned, state, unpadding
 from fusewire.patching.decision import Cause, Decision, Outcome, Refusal
+from fusewire.patching.generation.decoder import Resources
 from fusewire.patching.match import layers, libraries
 from fusewire.patching.match.source import forwarded_call
 from fusewire.patching.stack_blocks import Blocks
@@ -31,7 +32,7 @@ _UNKNOWN_READER = Refusal("the loss is neither fused nor TRL's, so the caller ma
 
 class StackFusion(Fusion):
     def __init__(self, blocks: list[nn.Module]) -> None:
-        self.blocks, self.graphs = Blocks(blocks), Graphs()
+        self.blocks, self.graphs, self.decoding = Blocks(blocks), Graphs(), Resources()
         # The one thread whose call may use those. A lock would stay taken if Ctrl-C came just after it was.
         self._caller: dict[str, int] = {}
         # That of the call that a report describes.
@@ -50,6 +51,15 @@ class StackFusion(Fusion):
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
             return type(module).forward(module, *args, **kwargs)
+        if (rollout := generation.current.rollout) is not None:
+            return rollout.run(module, self, functools.partial(self._run, module, args, kwargs), args, kwargs)
+        return self._run(module, args, kwargs)
+
+    def why_watched(self) -> str | None:
+        """Why no block may run whole now, whatever its call."""
+        return _refusal([], state.Options(None, True, (), False))
+
+    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not module.training and not self._serves_evaluation(module, [*args, *kwargs.values()]):
             return type(module).forward(module, *args, **kwargs)
         thread, outer, quantized = threading.get_ident(), planned.current.stack, segment.mode.quantizes
@@ -81,7 +91,7 @@ class StackFusion(Fusion):
     def _serves_evaluation(self, module: nn.Module, arguments: list[Any]) -> bool:
         """A call for inference has neither a loss nor a known reader, and runs the model's own loop."""
         if any(libraries.is_cache(type(value)) for value in arguments):
-            return False
+            return getattr(unpadding.current.scoring, "is_prefill", False)
         if unpadding.current.scoring is None and not state.of(module).options.unpad:
             self.evaluation = Outcome(Decision(_UNKNOWN_READER, _UNKNOWN_READER), recomputes=False)
             return False

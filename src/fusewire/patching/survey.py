@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from fusewire.patching import experts, first_steps, loss, quantizing, rewrite, state, unpadding
+from fusewire.patching import experts, first_steps, generation, loss, quantizing, rewrite, state, unpadding
 from fusewire.patching.loss import distillation, rewards
 from fusewire.patching.match import layers, libraries, norms, sharding
 from fusewire.patching.match.experts import may_be_one as may_be_experts
@@ -92,6 +92,8 @@ def _decide(root: nn.Module, own: State) -> None:
                 and (module is root or lists or loss.is_fused(new) or _has_head(module))
             ):
                 new.fusions |= {"_call_impl": _Watcher("_call_impl"), "train": _Watcher("train")}
+            if _has_head(module) and hasattr(type(module), "generate") and not new.skipped:
+                new.fusions["generate"] = generation.GenerateFusion()
             state.install(module, new)
     except BaseException:  # A failure leaves the model as it was.
         for module, old in before.items():
@@ -190,7 +192,7 @@ class _Watcher(Fusion):
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._method == "_call_impl":
-            if torch.compiler.is_compiling() or getattr(module, "_is_replica", False):
+            if torch.compiler.is_compiling() or getattr(module, "_is_replica", False) or generation.is_decoding():
                 return type(module)._call_impl(module, *args, **kwargs)
             return self._call(module, args, kwargs)
         was_training, result = module.training, type(module).train(module, *args, **kwargs)

@@ -43,6 +43,8 @@ class Scoring:
     has_put_off_the_cache: bool = False
     # For a known reader that takes no labels: from the hidden states, the positions that it reads.
     read: Callable[[Tensor], Tensor] | None = None
+    # Whether it reads the prompts of a `generate` whose cache nobody else sees.
+    is_prefill: bool = False
 
     def can_put_off_the_cache(self) -> bool:
         return self.completes_outputs and self.why_seen is None and not self._asks_for_a_cache()

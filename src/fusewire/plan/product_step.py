@@ -94,7 +94,7 @@ def _matrix(stored: Any, format: Format | str | bool, x: Meta, dtype: torch.dtyp
         raise Misfit("its 4-bit weight is not whole and frozen")
     if call.is_composed:
         raise Misfit("4-bit layers run bitsandbytes' code while they are compiled or traced")
-    if x.shape[1:-1] == (1,) and x.shape[0] <= _MOST_GENERATED and not torch.is_grad_enabled():
+    if call.layout is None and x.shape[1:-1] == (1,) and x.shape[0] <= _MOST_GENERATED and not torch.is_grad_enabled():
         raise Misfit("bitsandbytes generates tokens without expanding its weights")
     return Meta(format.shape, dtype, False)
 

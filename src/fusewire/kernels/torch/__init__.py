@@ -16,6 +16,7 @@ from fusewire.kernels.torch.abilities import (
 from fusewire.kernels.torch.casts import cast_all, cast_then_pass
 from fusewire.kernels.torch.conv import conv_bwd, conv_fwd
 from fusewire.kernels.torch.decay_gates import decay_gates_bwd, decay_gates_fwd
+from fusewire.kernels.torch.decoding import decode_attention, decode_conv, decode_delta_rule, thin_products
 from fusewire.kernels.torch.delta_rule import delta_rule_bwd, delta_rule_fwd
 from fusewire.kernels.torch.dropout import dropout_add, dropped_dgrad, dropped_fprop, dropped_wgrad
 from fusewire.kernels.torch.experts import (

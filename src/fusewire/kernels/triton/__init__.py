@@ -2,6 +2,9 @@
 
 from fusewire.kernels.cuda import serves as has_epilogues
 from fusewire.kernels.triton.attention.launch import attention_bwd, attention_fwd, has_attention
+from fusewire.kernels.triton.decoding.attention import decode_attention
+from fusewire.kernels.triton.decoding.products import thin_products
+from fusewire.kernels.triton.decoding.recurrences import decode_conv, decode_delta_rule
 from fusewire.kernels.triton.delta_rule.launch import delta_rule_bwd, delta_rule_fwd
 from fusewire.kernels.triton.gemm.adapters import (
     dropped_dgrad,

@@ -20,6 +20,11 @@ class Loop(NamedTuple):
     # Takes the module, and gives the list of blocks, where the loop stops in it, and where it runs other code.
     extent: FunctionType
 
+    def calls_all_in_a_row(self, owner: nn.Module, blocks: list[nn.Module]) -> bool:
+        members, stop, breaks = self.extent(owner)
+        are_all = type(members) is nn.ModuleList and list(members._modules.values())[:stop] == blocks
+        return are_all and len(set(blocks)) == len(blocks) and not any(place in range(len(blocks)) for place in breaks)
+
     def is_calling(self) -> bool:
         """Whether the block that is running was called by this loop, and not by a hook or other code."""
         frame: Any = sys._getframe(1)

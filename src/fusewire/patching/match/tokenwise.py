@@ -2,13 +2,14 @@
 
 import ast
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from fusewire.patching import state
-from fusewire.patching.match import layers, libraries, norms, sharding
+from fusewire.patching.match import children, layers, libraries, norms, sharding
 from fusewire.patching.match.calls import Arguments, CallReader
 from fusewire.patching.match.graph import CASTS, ELEMENTWISE, Known, Present, Unreadable, Value, walk
 from fusewire.patching.match.source import undecorated, verified_tree
@@ -31,7 +32,8 @@ def why_not(model: nn.Module, owner: nn.Module, blocks: list[nn.Module], is_idle
             return "the model does not hold these blocks"
         for key, child in module._modules.items():
             if child is not None and key != inner and _comes_after(undecorated(type(module).forward), inner, key):
-                for reason in _reasons(f"{name}.{key}".lstrip("."), child, is_idle):
+                is_trusted = module is owner and _cannot_mix_tokens(child, owner)
+                for reason in _reasons(f"{name}.{key}".lstrip("."), child, is_idle, is_trusted):
                     return reason
         if module is owner:
             seen = ((state.of(block).name, _why_seen(block, is_idle)) for block in blocks)
@@ -83,13 +85,20 @@ def _why_seen(module: nn.Module, is_idle: IsIdle) -> str | None:
     return None
 
 
-def _reasons(name: str, module: nn.Module, is_idle: IsIdle) -> Iterator[str]:
+def _cannot_mix_tokens(child: nn.Module, owner: nn.Module) -> bool:
+    """Given nothing but hidden states, it would have no way to remember earlier tokens while the model generates."""
+    is_own = libraries.is_from_transformers(child) and libraries.has_genuine_forward(type(child)) and child._modules
+    takes_one = bool(is_own) and len(inspect.signature(type(child).forward).parameters) == 2
+    return takes_one and libraries.generates_with_a_cache(owner) and children.why_unknown(child) is None
+
+
+def _reasons(name: str, module: nn.Module, is_idle: IsIdle, is_trusted: bool = False) -> Iterator[str]:
     if reason := _why_seen(module, is_idle):
         yield f"{name} {reason}"
-    if not _keeps_positions_apart(module):
+    if not (is_trusted or _keeps_positions_apart(module)):
         yield f"{name} is a {type(module).__name__} that is not known to treat each position on its own"
     for key, child in module._modules.items():
-        yield from () if child is None else _reasons(f"{name}.{key}", child, is_idle)
+        yield from () if child is None else _reasons(f"{name}.{key}", child, is_idle, is_trusted)
 
 
 def _keeps_positions_apart(module: nn.Module) -> bool:

@@ -1,0 +1,191 @@
+"""A patched model's `generate` decodes from graphs, and gives the unpatched model's tokens."""
+
+import copy
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import fusewire as fw
+from fusewire.patching.generation import memories, rollout
+from fusewire.quant import wide
+from tests.support import families, padding, replaying
+from tests.support.replaying import DEVICE, replays  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("replays")
+LEFT = ("111111111", "000000111", "011111111")
+GREEDY = {"max_new_tokens": 7, "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
+REPLAYED = "replayed 6 steps"
+
+
+def pair(family="qwen3", lora=None, **settings):
+    model = families.language_model(family, **settings)
+    model = model if lora is None else padding.with_lora(model, **lora)
+    return padding.twins(model.eval(), DEVICE)
+
+
+def prompts(rows=LEFT):
+    return {name: value for name, value in padding.batch(rows, DEVICE).items() if name != "labels"}
+
+
+def assert_same_tokens(both, inputs=None, outcome=REPLAYED, **options):
+    inputs, results = inputs or prompts(), []
+    for model in both:
+        torch.manual_seed(0)
+        results.append(model.generate(**inputs, **GREEDY | options))
+    assert torch.equal(*[getattr(result, "sequences", result) for result in results])
+    assert outcome in fw.explain(both[0]).last_generation
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", {"lora": {}}),
+        ("mistral", {"sliding_window": 5}),
+        ("gemma2", {}),
+        ("gemma4_text", {"num_kv_shared_layers": 0}),
+        ("gpt2", {}),
+        ("phi3", {"lora": {}}),
+        ("gpt_oss", {}),
+        ("qwen3_5_moe_text", {}),
+        ("lfm2", {}),
+    ],
+)
+def test_greedy_tokens(family, settings):
+    both = pair(family, **settings)
+    assert_same_tokens(both)
+    assert_same_tokens(both, {"input_ids": prompts()["input_ids"][:1]})
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_on_the_kernels(family, triton_backend):
+    with triton_backend.proves_kernels_ran():
+        assert_same_tokens(pair(family, lora={}), outcome="replayed 2 steps", max_new_tokens=3)
+    assert {"thin_product", "attend_to_cache"} <= set(triton_backend.triton_kernels)
+
+
+def test_sampling_draws_the_same_tokens_in_training_mode():
+    both = [model.train() for model in pair(lora={})]
+    assert_same_tokens(both, do_sample=True, temperature=1.5, top_k=20, repetition_penalty=1.2, num_return_sequences=2)
+
+
+def test_the_room_for_keys_grows(monkeypatch):
+    monkeypatch.setattr(memories, "_FIRST_ROOM", 2)
+    assert_same_tokens(pair(), outcome="replayed 10 steps", max_new_tokens=11)
+
+
+def test_rows_that_have_ended_read_no_keys():
+    both, inputs, active = pair(), prompts(), []
+    ends = both[1].generate(**inputs, **GREEDY)[1, 10].item()
+    step = rollout.Decoder.step
+
+    def watched(decoder, hidden, tables, slots):
+        active.append(slots[2].tolist())
+        return step(decoder, hidden, tables, slots)
+
+    with mock.patch.object(rollout.Decoder, "step", watched):
+        tokens = assert_same_tokens(both, inputs, outcome="replayed", eos_token_id=ends)
+    assert tokens[1, -1] == 0
+    assert active[-1][1] == 0
+
+
+def test_a_change_between_two_calls_counts():
+    both = pair(lora={})
+    before = assert_same_tokens(both, inputs := prompts())
+    for model in both:
+        for name, weight in model.named_parameters():
+            weight.data *= -2 if "lora_B" in name else 1
+    assert not torch.equal(before, assert_same_tokens(both, inputs))
+    with both[0].disable_adapter(), both[1].disable_adapter():
+        assert_same_tokens(both, inputs)
+    for model in both:
+        model.to(torch.float64).to(torch.float32)
+    assert_same_tokens(both, inputs)
+
+
+def test_training_and_generation_take_turns_without_new_captures():
+    patched, _ = pair(lora={}, use_cache=False)
+    patched.to(replaying.DTYPE).train()
+    inputs, batch, captures = prompts(), replaying.batch(), []
+    for _ in range(4):
+        pool = rollout.capture.Pool
+        with mock.patch.object(pool, "capture", autospec=True, side_effect=pool.capture) as capture:
+            patched.generate(**inputs, **GREEDY, use_cache=True)
+            patched(**batch).loss.backward()
+        captures.append(capture.call_count)
+    assert captures == [1, 1, 0, 0]
+    assert padding.did(patched, "graphs") == replaying.REPLAYED
+    held = [movable for group in replaying.graphs_of(patched).decoding._movables.values() for movable in group]
+    assert held
+    assert not any(hasattr(movable, "tensor") for movable in held)
+
+
+class Halving(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores / 2
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "not beams"),
+        ({"return_dict_in_generate": True, "output_scores": True}, "gets it back"),
+        ({"logits_processor": [Halving()]}, "a Halving runs between its tokens"),
+        ({"use_cache": False}, "no step"),
+    ],
+)
+def test_what_it_cannot_serve_runs_the_models_own_code(options, reason):
+    assert_same_tokens(pair(), outcome=reason, **options)
+
+
+def test_padding_in_the_middle_a_callers_cache_hooks_and_shared_keys():
+    assert_same_tokens(both := pair(), prompts(("110111", "111111")), "elsewhere than on the left")
+    inputs, caches = prompts(), [transformers.DynamicCache() for _ in both]
+    name = "cache" if "cache" in both[1](inputs["input_ids"]) else "past_key_values"
+    for model, cache in zip(both, caches, strict=True):
+        model.generate(**inputs, **GREEDY, **{name: cache})
+    torch.testing.assert_close(*[cache.layers[1].keys for cache in caches], rtol=1e-4, atol=1e-4)
+    for model in both:
+        model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: -output)
+    assert_same_tokens(both, outcome="has a hook")
+    assert_same_tokens(pair("gemma4_text"), outcome="the model's own code")
+
+
+def test_the_prompts_padding_is_dropped():
+    (patched, _), rows = pair(), []
+    product = wide.product
+    with mock.patch.object(wide, "product", lambda x, *rest, **more: rows.append(len(x)) or product(x, *rest, **more)):
+        patched.generate(**prompts(("1" * 200, "1".rjust(200, "0"), "1".rjust(200, "0"))), **GREEDY)
+    assert 202 <= max(rows) <= 256
+
+
+def test_after_a_vision_towers_prefill():
+    model, inputs = families.FAMILIES["Qwen2.5-VL"]()
+    del inputs["labels"]
+    inputs = {name: value.to(DEVICE) for name, value in inputs.items()}
+    assert_same_tokens(padding.twins(model.eval(), DEVICE), inputs)
+
+
+def test_an_interrupt_a_copy_and_a_second_thread():
+    both, inputs = pair(), prompts()
+    with (
+        mock.patch.object(memories.Memories, "note_step", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        both[0].generate(**inputs, **GREEDY)
+    expected, found = assert_same_tokens((copy.deepcopy(both[0]), both[1]), inputs), []
+    note_step = memories.Memories.note_step
+
+    def with_another_thread(own):
+        if not found:
+            thread = threading.Thread(target=lambda: found.append(both[0].generate(**inputs, **GREEDY)))
+            thread.start()
+            thread.join()
+        note_step(own)
+
+    with mock.patch.object(memories.Memories, "note_step", with_another_thread):
+        assert_same_tokens(both, inputs)
+    assert torch.equal(found[0], expected)
