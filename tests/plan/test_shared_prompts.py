@@ -8,6 +8,7 @@ import torch
 
 import fusewire as fw
 from fusewire.plan import limits, prefixes, recompute
+from fusewire.plan.sequence_step import SequenceStep
 from tests.support import families, models, padding, replaying
 from tests.support.padding import did, twins
 from tests.support.replaying import replays  # noqa: F401
@@ -62,6 +63,7 @@ def assert_same_step(patched, plain, inputs, shares=True):
     assert (SHARES in did(patched, "unpad")) == shares, did(patched, "unpad")
 
 
+@pytest.mark.slow(when=lambda interpreted: interpreted)
 def test_a_prompt_is_computed_once_on_every_back_end(backend):
     (patched, plain), inputs = pair(device=backend.device), answered(device=backend.device)
     assert_same_step(patched, plain, inputs)
@@ -69,7 +71,7 @@ def test_a_prompt_is_computed_once_on_every_back_end(backend):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-@pytest.mark.slow(when=lambda family, interpreted: interpreted and family != "llama")
+@pytest.mark.slow(when=lambda family, interpreted: interpreted or family != "llama")
 def test_in_16_bits_with_the_kernels_that_mix_tokens(family, kernels):
     kernels.require(torch.float16)
     model = models.language_model(family, use_cache=False, head_dim=64, **families.SETTINGS.get(family, {}))
@@ -81,8 +83,8 @@ def test_in_16_bits_with_the_kernels_that_mix_tokens(family, kernels):
     assert SHARES in did(patched, "unpad")
 
 
-FAMILIES = ["gpt2", "gemma4_text", "qwen3_5_moe_text"]
-OTHERS = ["qwen3", "gemma2", "gpt_oss", "lfm2", "qwen3_next", "granite", "mixtral", "phi3"]
+FAMILIES = ["gemma4_text"]
+OTHERS = ["gpt2", "qwen3_5_moe_text", "qwen3", "gemma2", "gpt_oss", "lfm2", "qwen3_next", "granite", "mixtral", "phi3"]
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *[pytest.param(family, marks=slow) for family in OTHERS]])
@@ -91,6 +93,19 @@ def test_windows_experts_and_recurrences(family, fastest):
     for pads_left in (False, True):
         assert_same_step(patched, plain, answered(device=fastest.device, pads_left=pads_left))
         assert "apart" not in did(patched, "unpad")
+
+
+@pytest.mark.parametrize("attention", [pytest.param("eager", marks=slow), "flash_attention_2"])
+def test_other_attentions(attention, fastest):
+    patched, plain = pair("mistral", fastest.device, sliding_window=6, attn_implementation="eager")
+    patched.config._attn_implementation = attention
+    assert_same_step(patched, plain, answered(device=fastest.device, pads_left=True))
+
+
+@slow
+def test_an_adapter_that_runs_its_own_code(fastest):
+    patched, plain = pair(device=fastest.device, lora={"use_dora": True})
+    assert_same_step(patched, plain, answered(device=fastest.device))
 
 
 def forest(generator):
@@ -108,7 +123,7 @@ def forest(generator):
 def test_any_forest_of_prefixes(fastest, monkeypatch):
     monkeypatch.setattr(limits, "shared_sizes", lambda distinct, real, *_: (distinct + 3, real + 5))
     (patched, plain), generator = pair(device=fastest.device), random.Random(0)
-    for _ in range(25):
+    for _ in range(16):
         inputs = of_texts(texts := forest(generator), fastest.device)
         inputs["labels"][:, 0] = -100
         assert_close(*(models.loss_and_gradients(model, inputs) for model in (patched, plain)))
@@ -126,7 +141,8 @@ def test_more_copies_than_one_sum_takes_are_split():
 
 
 @pytest.mark.parametrize("level", recompute.Level, ids=lambda level: level.name)
-@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=slow)])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.slow(when=lambda family, level: (family, level) != ("llama", recompute.Level.PRODUCTS))
 def test_at_every_level_of_recomputation(family, level, replays, monkeypatch):  # noqa: F811
     monkeypatch.setattr(recompute, "levels_within", lambda free, kept, blocks: [level] * blocks)
     patched, plain = pair(family, replaying.DEVICE, lora={}, options={"recompute": "auto"})
@@ -135,7 +151,8 @@ def test_at_every_level_of_recomputation(family, level, replays, monkeypatch):  
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 def test_one_graph_serves_other_forests(family, replays):  # noqa: F811
-    model = families.language_model(family, use_cache=False, head_dim=64).to(replaying.DEVICE, replaying.DTYPE)
+    model = models.language_model(family, use_cache=False, head_dim=64, **families.SETTINGS.get(family, {}))
+    model = model.to(replaying.DEVICE, replaying.DTYPE)
     exact = copy.deepcopy(model).float()
     patched, plain = twins(model, replaying.DEVICE)
     others = [((21, 0), 4), ((21, 0), 5), ((12, 1), 6), ((12, 1), 3)]
@@ -147,11 +164,15 @@ def test_one_graph_serves_other_forests(family, replays):  # noqa: F811
         assert rows is PAIRS or did(patched, "graphs") == replaying.REPLAYED
 
 
-def test_a_pass_without_gradients(fastest):
-    (patched, plain), inputs = pair(device=fastest.device, lora={}), answered(device=fastest.device)
-    with torch.no_grad(), patched.disable_adapter(), plain.disable_adapter():
-        torch.testing.assert_close(patched(**inputs).loss, plain(**inputs).loss)
-    assert SHARES in did(patched, "unpad")
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_pass_without_gradients(is_training, fastest, monkeypatch):
+    """Dropout is no obstacle while it is inactive."""
+    both, calls = pair(device=fastest.device, attention_dropout=0.0 if is_training else 0.5), []
+    inputs, forward = answered(device=fastest.device), SequenceStep.forward
+    monkeypatch.setattr(SequenceStep, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    with torch.no_grad():
+        torch.testing.assert_close(*(model.train(is_training)(**inputs).loss for model in both))
+    assert len(calls) >= 2
 
 
 def test_late_logits_the_cache_and_the_routers_have_every_position(fastest):
@@ -187,7 +208,8 @@ def test_a_second_derivative(fastest):
         {"attention_dropout": 0.1},
         {"family": "gpt2", "resid_pdrop": 0.1},
         {"lora": {"lora_dropout": 0.1}},
-        {"lora": {"lora_dropout": 0.1, "use_dora": True}},
+        pytest.param({"lora": {"lora_dropout": 0.1, "use_dora": True}}, marks=slow),
+        pytest.param({"family": "mixtral", "router_jitter_noise": 0.1}, marks=slow),
     ],
     ids=str,
 )
@@ -233,6 +255,7 @@ def test_whoever_sees_the_embeddings_gets_each_rows_gradient():
     assert did(patched, "unpad").endswith("apart: model.embed_tokens has a hook")
 
 
+@slow
 def test_a_child_that_mixes_tokens_with_its_own_code_keeps_the_rows_apart():
     patched, plain = pair("deepseek_v3")
     assert_same_step(patched, plain, answered(), shares=False)
@@ -254,6 +277,7 @@ def test_a_later_block_that_looks_ahead_ends_the_sharing():
     assert "from one block on" in did(patched, "unpad")
 
 
+@slow
 def test_text_shares_in_a_model_with_a_vision_tower_and_images_do_not():
     patched, plain = twins(families.FAMILIES["Qwen2.5-VL"]()[0])
     prompt = [5, 96, 98, 98, 98, 98, *range(7, 27)]

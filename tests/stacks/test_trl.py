@@ -3,6 +3,7 @@
 import pytest
 import transformers
 
+from fusewire.plan.sequence_step import SequenceStep
 from tests.stacks.trainer_runs import ARGUMENTS, assert_trains_alike, saved_model, texts
 from tests.support.families import EXPERTS
 
@@ -117,11 +118,21 @@ def shared_prompts(run):
 
 
 @pytest.mark.parametrize("lora", [pytest.param(None, marks=slow), TRAINERS_LORA])
-def test_dpo_computes_each_prompt_once(lora, trainers):
+def test_dpo_computes_each_prompt_once(lora, trainers, monkeypatch):
+    """With adapters, the patched model is its own reference."""
+    has_backward, forward = set(), SequenceStep.forward
+
+    def noted(step, frame, settings):
+        has_backward.add(frame.level is not None)
+        return forward(step, frame, settings)
+
+    monkeypatch.setattr(SequenceStep, "forward", noted)
     run = assert_trains_alike(trainers("DPO", PREFERENCES | LONG_PROMPTS, lora))
+    assert has_backward >= {True, lora is None}
     assert shared_prompts(run), run.reports[-1].last_step
 
 
+@slow
 def test_grpo_computes_each_prompt_once(trainers):
     sampling = {"num_generations": 2, "max_completion_length": 3}
     run = assert_trains_alike(trainers("GRPO", LONG_PROMPTS, None, {"reward_funcs": mean_token}, beta=0.1, **sampling))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fusewire.patching import state, unpadding
 from fusewire.patching.decision import Refusal
-from fusewire.patching.match import libraries, sharding
+from fusewire.patching.match import children, libraries, sharding
 from fusewire.patching.rewrite.packed import Given
 from fusewire.patching.stack_blocks import Planned
 from fusewire.plan import limits, prefixes
@@ -155,18 +155,23 @@ def _call_with_the_tokens(stack: Stack) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _draws(planned: Planned) -> bool:
-    places, children = _sources_of_randomness(planned.whole.program)
-    if any(planned.own.scalars[place] for place in places):
+    places, names = _sources_of_randomness(planned.whole.program)
+    has_dropout = any(planned.own.scalars[place] for place in places)
+    return has_dropout or any(_may_draw(planned.block.get_submodule(name)) for name in names)
+
+
+def _may_draw(child: nn.Module) -> bool:
+    """An adapter's dropout is a module. A router may add noise, and other code may call dropout as a function."""
+    training = [module for module in child.modules() if module.training]
+    if training and not children.works_by_token(child):
         return True
-    # A router that runs its own code may add noise to its input or to its choice.
-    inside = (module for name in children for module in planned.block.get_submodule(name).modules())
-    return any(module.training and (vars(module).get("p") or "experts" in module._modules) for module in inside)
+    return any(vars(module).get("p") or "experts" in module._modules for module in training)
 
 
 @functools.lru_cache(maxsize=64)
 def _sources_of_randomness(program: Program) -> tuple[set[int], list[str]]:
     """The places of its dropouts' probabilities among the scalars, and the children that run their own code."""
-    places, children = set[int](), []
+    places, names = set[int](), []
     for step in program.steps:
         match step:
             case AttentionStep() | NormStep():
@@ -176,8 +181,8 @@ def _sources_of_randomness(program: Program) -> tuple[set[int], list[str]]:
             case ProductStep():
                 places.update(layer.lora_dropout for layer in step.layers)
             case ModuleStep():
-                children.append(step.child.name)
-    return places, children
+                names.append(step.child.name)
+    return places, names
 
 
 def _why_watched(root: nn.Module, owner: nn.Module) -> str | None:
