@@ -72,6 +72,21 @@ def test_sampling_draws_the_same_tokens_in_training_mode():
     assert_same_tokens(both, do_sample=True, temperature=1.5, top_k=20, repetition_penalty=1.2, num_return_sequences=2)
 
 
+def test_the_head_multiplies_all_rows_at_once():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        model = pair(lora={})[0]
+        model.generate(**prompts(), **GREEDY)
+    classes = model.config.vocab_size
+    batched = [event for event in profile.events() if event.name == "aten::bmm" and classes in event.input_shapes[1]]
+    assert len(batched) <= 1  # That of the prompts.
+    assert REPLAYED in fw.explain(model).last_generation
+
+
+def test_experts_whose_implementation_generate_has_switched():
+    """transformers does that on a GPU."""
+    assert_same_tokens(pair("gpt_oss", experts_implementation="batched_mm"))
+
+
 def test_the_room_for_keys_grows(monkeypatch):
     monkeypatch.setattr(memories, "_FIRST_ROOM", 2)
     assert_same_tokens(pair(), outcome="replayed 10 steps", max_new_tokens=11)

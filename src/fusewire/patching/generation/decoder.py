@@ -116,7 +116,8 @@ class Decoder:
         )
         lease = self._graphs.lease(request, may_capture=True)
         results: Any = next(self._passes(inputs, self._all_weights)) if lease is None else lease.replay(0, inputs)
-        return results[0].transpose(0, 1), lease is not None
+        # With a transpose's strides, torch would read the head's weights once for each row.
+        return results[0].view(self._rows, 1, -1), lease is not None
 
     def rehearse(self, hidden: Tensor, tables: Sequence[Tensor], slots: Tensor) -> None:
         """Start compiling the kernels of every kind of block."""

@@ -130,7 +130,8 @@ def routes_each_token(module: nn.Module) -> bool:
 
 def groups_experts(function: object) -> bool:
     """transformers' implementations that compute a mixture of experts from the layer's weights and flags alone."""
-    return any(_is(function, "transformers", f"{name}_experts_forward") for name in ("grouped_mm", "auto"))
+    names = "grouped_mm", "batched_mm", "auto"  # On a GPU, `generate` switches from the first to the second.
+    return any(_is(function, "transformers", f"{name}_experts_forward") for name in names)
 
 
 def is_sdpa(function: object) -> bool:

@@ -19,7 +19,9 @@ from fusewire.kernels.triton.functions import value_and_slope
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch, kernel
 
-_MOST_ROWS, _DEEPEST, _MOST_STAGES = 64, 256, 4
+_MOST_ROWS = 64
+# For a tile's columns, its depth and its stages. From a sweep on an H200, with 32 rows and adapters in float32.
+_PIPELINES = {16: (128, 4), 32: (256, 3), 64: (128, 3)}
 _NO_LAYER = None, None, None, None
 
 
@@ -143,11 +145,12 @@ def _plan(
     # The widest tile that still gives nearly every processor one.
     columns = next((width for width in (64, 32) if outputs >= 0.7 * width * gpu.processors), 16)
     step_bytes = rows * itemsizes[0] + columns * itemsizes[1] + rank * itemsizes[2]
-    depth = min(_DEEPEST, max(triton.next_power_of_2(inputs), 16))
-    while depth > 16 and (_MOST_STAGES + 1) * depth * step_bytes > gpu.shared_memory:
+    deepest, stages = _PIPELINES[columns]
+    depth = min(deepest, max(triton.next_power_of_2(inputs), 16))
+    while depth > 16 and (stages + 1) * depth * step_bytes > gpu.shared_memory:
         depth //= 2
     config = _Config(inputs, *sizes, rank, activation, rows, columns, depth)  # type: ignore[arg-type,call-arg]
-    return Launch(thin_product, config, num_warps=4, num_stages=_MOST_STAGES), config
+    return Launch(thin_product, config, num_warps=4, num_stages=stages), config
 
 
 def thin_products(
