@@ -104,8 +104,8 @@ compilers' disk caches, for fusewire and for its peers.
 
 `notebook` and `chat-lora` ran on a slow host, which raises every time in the first, and Unsloth's in the second. On a
 faster host with the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook` in 4 bits. The jobs in 4 bits
-were measured without today's spans. `hybrid` ran with `--quick-tuning`, which may slow Unsloth's delta rule. From an empty
-cache, our first update in `hybrid` takes 19 s.
+were measured without today's spans. `hybrid` ran with `--quick-tuning`, which may slow Unsloth's delta rule. From an
+empty cache, our first update in `hybrid` takes 19 s.
 
 {plots}
 

@@ -42,6 +42,13 @@ def test_flash_attentions_packed_row(with_bounds, fastest):
     torch.testing.assert_close(models.loss_and_gradients(patched, inputs), expected, rtol=1e-4, atol=2e-5)
 
 
+def test_flash_attentions_sequences_begin_at_the_least_position():
+    (patched, plain), inputs = pair(*MODELS[0], "flash_attention_2", "cpu"), padding.batch(["1" * 9])
+    patched.gradient_checkpointing_enable()
+    del inputs["attention_mask"]
+    assert_same_step(patched, plain, inputs | {"position_ids": torch.tensor([[1, 2, 3, 4, 5, 1, 2, 3, 4]])})
+
+
 def test_a_replaced_flash_attention_runs(monkeypatch):
     calls, (patched, _) = [], pair(*MODELS[0], "flash_attention_2", "cpu")
     patched(**padding.batch())

@@ -300,7 +300,7 @@ def test_graphs_outlast_an_evaluation_if_they_hold_a_sixteenth_of_the_memory_at_
     capacity = graphs_of(both[0]).graphs.nbytes / share
     with monkeypatch.context() as patched:
         patched.setattr(memory, "capacity", lambda device: capacity)
-        both[0].eval()(**batch())
+        both[0].eval()(batch()["input_ids"])
     assert_alike((both[0].train(), both[1]))
     assert did(both[0], "graphs") == said
 

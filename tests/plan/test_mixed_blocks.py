@@ -15,6 +15,7 @@ from fusewire.plan import recompute
 from tests.support import families, models, padding, replaying
 from tests.support.padding import assert_same_step, did, twins
 from tests.support.replaying import replays  # noqa: F401
+from tools import census
 
 LEFT = ("11111111", "00000111", "01111111")
 READ = ("granite", "stablelm", "gemma2", "gemma4_text", "gpt_oss", "qwen3_moe", "qwen3_5_moe_text", "lfm2")
@@ -219,3 +220,37 @@ def test_an_encoders_unknown_child_keeps_the_padding():
     inputs = {name: value for name, value in padding.batch().items() if name != "labels"}
     torch.testing.assert_close(patched(**inputs)[0], plain(**inputs)[0], rtol=1e-4, atol=2e-5)
     assert did(patched, "unpad").startswith("kept")
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_shared_keys_with_the_cache_that_the_model_makes_unasked(checkpoints):
+    model, inputs = families.language_model("gemma4_text", use_cache=True), padding.batch()
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    patched, plain = twins(model)
+    outputs = patched(**inputs)
+    assert did(patched, "unpad").startswith("dropped")
+    torch.testing.assert_close(outputs.logits + 0, plain(**inputs).logits, rtol=1e-3, atol=1e-3)
+
+
+def test_late_logits_of_a_child_that_rounds_otherwise_without_gradients():
+    inputs = padding.batch(use_cache=False)
+    found, expected = (model(**inputs).logits + 0 for model in twins(census.small_model("doge")))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("mixtral", {"output_router_logits": True}), ("gemma4_text", {})])
+def test_what_blocks_hand_on_keeps_its_gradient_under_a_reentrant_checkpoint(family, settings):
+    """The model's own code loses it there, so the reference is the model without checkpoints."""
+    patched, plain = twins(families.language_model(family, use_cache=False, router_aux_loss_coef=1.0, **settings))
+    patched.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_close_step(patched, plain, padding.batch())
+
+
+def test_no_padding_is_reported_as_dropped_if_no_block_ran_whole():
+    model = padding.with_lora(families.language_model("llama", use_cache=False))
+    for layer in model.modules():
+        if hasattr(layer, "lora_A"):
+            layer.scaling["default"] = torch.tensor(2.0)
+    fw.patch(model)(**padding.batch()).loss.backward()
+    assert did(model, "unpad").startswith("kept any padding: one of its settings")

@@ -69,7 +69,7 @@ def test_blocks_that_cannot_run_as_one_node_still_checkpoint(fastest):
     patched, plain = twins(plain, fastest.device, recompute="auto")
     assert_same_step(patched, plain, inputs := padding.batch(device=fastest.device))
     assert did(patched, "recompute").startswith("2 blocks checkpoint as the model asks: in model.layers.0")
-    assert recomputed_products(patched(**inputs).loss) == 2 * 6  # The attention's last product is torch's own.
+    assert recomputed_products(patched(**inputs).loss) == 2 * 4  # The MLP's products are torch's own.
 
 
 def test_a_checkpoint_of_the_users_own_is_left_in_charge():

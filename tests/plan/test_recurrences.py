@@ -85,3 +85,21 @@ def test_a_recurrence_of_the_users_own_runs(monkeypatch):
     theirs = module.torch_chunk_gated_delta_rule
     monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", lambda q, k, v, **more: theirs(k, q, v, **more))
     assert_close_step(patched, plain, padding.batch())
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_with_a_cache_the_model_draws_no_boundary_in_a_packed_row(family):
+    ids, positions = torch.randint(2, 99, (1, 14)), torch.tensor([[*range(6), *range(8)]])
+    inputs = {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
+    assert_close_step(*twins(families.language_model(family, use_cache=True)), inputs)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("family", "recurrent"), [("qwen3_5_text", "linear_attention"), ("lfm2", "conv")])
+def test_a_square_mask_hides_no_padding_from_a_recurrence(family, recurrent, order):
+    kinds = [recurrent, "full_attention"][::order] * 2
+    patched, plain = twins(families.language_model(family, use_cache=False, num_hidden_layers=4, layer_types=kinds))
+    inputs = padding.batch(LEFT)
+    inputs["attention_mask"] = inputs["attention_mask"].bool()[:, None, None] & torch.ones(8, 8).tril().bool()
+    assert_close_step(patched, plain, inputs)
+    assert did(patched, "unpad").startswith("kept any padding: its recurrent layers are not told")

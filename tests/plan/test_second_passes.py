@@ -120,10 +120,12 @@ def test_create_graph_gives_the_gradients_of_the_same_masks(options, monkeypatch
 @pytest.mark.usefixtures("replays")
 def test_rows_of_one_token_each():
     (model, plain), inputs = warmed(), padding.batch(["10"] * 128, DEVICE)
+    # Rows whose positions differ share nothing.
+    inputs["position_ids"] = torch.arange(128, device=DEVICE)[:, None] + torch.arange(2, device=DEVICE)
     inputs["shift_labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     found, expected = (padding.flat(models.loss_and_gradients(m, inputs)) for m in (model, fw.unpatch(plain)))
     assert (found - expected).norm() < (0.05 if DEVICE == "cuda" else 1e-4) * expected.norm()
-    assert padding.did(model, "unpad") == "dropped 128 of 256 positions"
+    assert padding.did(model, "unpad").startswith("dropped 128 of 256 positions")
 
 
 @pytest.mark.gpu

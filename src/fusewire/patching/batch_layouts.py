@@ -25,7 +25,7 @@ _BY_ROWS = (MaskKind.FLASH, MaskKind.RECURRENT, MaskKind.NONE)
 
 
 class Layouts:
-    """`keywords` are those of the stack's call.
+    """`keywords` are those of the stack's call, and `positions` the result of `packing_positions`.
 
     `scored(hidden)` gives the positions whose results are read, or why that is unknown. By default all are.
     """
@@ -38,9 +38,10 @@ class Layouts:
         scored: Callable[[Tensor], Any] | None = None,
         padding: Padding = Padding.ANYWHERE,
         prompts: SharedPrompts | None = None,
+        positions: Any = None,
     ) -> None:
         self._keywords, self._most_rounded, self._scored, self._padding = keywords, most_rounded, scored, padding
-        self.why_padded, self.prompts = why_padded, prompts
+        self.why_padded, self.prompts, self._positions = why_padded, prompts, positions
         # By the identities of a masking's parts, which each entry keeps alive.
         self._known: dict[tuple[Any, ...], tuple[Masking, Layout | str]] = {}
         self._last: Layout | None = None
@@ -181,12 +182,11 @@ class Layouts:
             return torch.bucketize(torch.arange(shape[1], device=bounds.device), bounds, right=True)[None]
         if bounds is not None or masking.seq_idx is not None:
             return masking.seq_idx if bounds is None else ()
-        positions = masking.position_ids if shape[0] == 1 else None
-        if masking.kind is not MaskKind.FLASH:
-            positions = packing_positions(self._keywords)
+        is_flash = masking.kind is MaskKind.FLASH
+        positions = self._positions if not is_flash else masking.position_ids if shape[0] == 1 else None
         if type(positions) is not Tensor or positions.ndim != 2 or positions.shape[1] != shape[1]:
             return None if positions is None else ()
-        begins = positions == 0 if masking.kind is MaskKind.FLASH else F.pad(positions.diff() != 1, (1, 0))
+        begins = positions == positions.min() if is_flash else F.pad(positions.diff() != 1, (1, 0))
         return begins.cumsum(1).expand(shape) if len(positions) in (1, shape[0]) else ()
 
 
@@ -196,10 +196,10 @@ def callers_mask(keywords: dict[str, Any]) -> Any:
     return mask if getattr(mask, "ndim", 0) == 2 or scoring is None else scoring.keywords.get("attention_mask", mask)
 
 
-def packing_positions(keywords: dict[str, Any]) -> Any:
+def packing_positions(keywords: dict[str, Any], cache: Any) -> Any:
     """The positions from which transformers draws the boundaries of packed sequences for attention, if it does."""
     positions = keywords.get("position_ids")
-    if positions is None or keywords.get("attention_mask") is not None or keywords.get("use_cache"):
+    if positions is None or keywords.get("attention_mask") is not None or cache is not None:
         return None
     # With images, three more rows of positions follow those of the text.
     return positions if positions.ndim == 2 else positions[0] if len(positions) == 4 else None

@@ -45,10 +45,18 @@ class Lead(NamedTuple):
         masking, keywords = self.given.masking, self.keywords
         others = [masking.mask, masking.cu_seqlens, masking.seq_idx]
         if masking.kind in (MaskKind.RECURRENT, MaskKind.NONE):
-            others.append(packing_positions(keywords))
+            others.append(packing_positions(keywords, self.given.cache))
         if masking.kind is MaskKind.NONE:
             others.append(callers_mask(keywords))
-        return all(each is None for each in others)
+        return all(each is None for each in others) and self.why_unmasked is None
+
+    @property
+    def why_unmasked(self) -> str | None:
+        """Why a recurrent layer runs over the padding that attention is told to ignore."""
+        mask = callers_mask(self.keywords)
+        if mask is None or getattr(mask, "ndim", 0) == 2 or not any(each.traits.has_recurrence for each in self.wholes):
+            return None
+        return "its recurrent layers are not told of the padding by a mask that is not [batch, length]"
 
 
 def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
@@ -62,16 +70,18 @@ def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
     multiplications = max(sum(whole.multiplications for whole in wholes) // len(wholes), 1)
     has_full_rows, graphs = lead.has_full_rows, _why_launched(lead, options)
     most = limits.limits_of(hidden, multiplications, lead.planned.whole.has_adapters, has_full_rows)
-    why_read = None if mixing or lead.why_padded else _why_padded(lead, options)
+    why_padded = mixing.reason if mixing else lead.why_padded or lead.why_unmasked
+    why_read = None if why_padded else _why_padded(lead, options)
     most_rounded = most.small if graphs or has_full_rows else most.replayed
     stack = Stack(lead.owner, lead.keywords, lead.plans, lead.planned, lead.given, lead.is_one_loop)
     layouts = Layouts(
         lead.keywords,
         most_rounded,
-        mixing.reason if mixing else lead.why_padded or why_read,
+        why_padded or why_read,
         None if options.unpad or scoring is None else scoring.scored,
         max(each.padding for each in traits),
         None if has_full_rows else SharedPrompts(stack, most_rounded),
+        packing_positions(lead.keywords, lead.given.cache),
     )
     batch, cause = Batch(layouts), Cause.MIGHT_BE_READ if why_read else Cause.OBSTACLE
     if isinstance(layout := layouts.of(hidden, lead.given.masking), str):

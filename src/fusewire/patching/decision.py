@@ -70,7 +70,7 @@ class Outcome:
 
     @property
     def has_dropped(self) -> bool:
-        return self.decision.real < self.decision.positions
+        return bool(self.levels) and self.decision.real < self.decision.positions
 
     @property
     def why_padded(self) -> Refusal | None:

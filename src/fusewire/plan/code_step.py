@@ -51,7 +51,7 @@ class CodeStep(AutogradStep):
         try:
             leaves = [x.requires_grad_(meta.needs_grad) for x, meta in zip(tensors, given, strict=True)]
             results = self.code.function(_SAMPLE_TOKENS, *leaves)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             raise Misfit(f"its code does not take its tensors: {str(error).partition(chr(10))[0]}") from None
         if [y.shape for y in results] != [each.shape_for(_SAMPLE_TOKENS) for each in self.code.outputs]:
             raise Misfit("its code gives other shapes than it was read for")

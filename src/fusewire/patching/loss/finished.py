@@ -72,7 +72,8 @@ class FinishedCall:
         on_read: Callable[[], None],
     ) -> None:
         self._model, self._heads, self._places, self._again, self._on_read = model, heads, places, again, on_read
-        self._is_evaluation = not model.training and not torch.is_grad_enabled()
+        self._had_gradients = torch.is_grad_enabled()
+        self._is_evaluation = not model.training and not self._had_gradients
 
     def logits(self, deferred: DeferredLogits) -> Tensor:
         call, parameters = deferred.call, list(deferred.call.head.parameters())
@@ -153,11 +154,15 @@ class FinishedCall:
         padded = self._again(True) if self._is_evaluation and not self._model.training else None
         if padded is not None and self._agrees_where_real(padded.heads):
             return padded
-        with torch.no_grad():
-            repeated = self._again(False).heads
-            if len(repeated) != len(self._heads) or not all(map(_has_same_input, repeated, self._heads)):
-                raise RuntimeError(CHANGED)
+        if not self._repeats_itself():
+            raise RuntimeError(CHANGED)
         return padded or self._again(True)
+
+    def _repeats_itself(self) -> bool:
+        # Without gradients a model may make a cache, or take other kernels.
+        with torch.set_grad_enabled(self._had_gradients):
+            repeated = self._again(False).heads
+        return len(repeated) == len(self._heads) and all(map(_has_same_input, repeated, self._heads))
 
     def _agrees_where_real(self, heads: list[HeadCall]) -> bool:
         """Other kernels have run on the padded rows, so only two thirds of the digits are expected to agree."""
@@ -179,5 +184,5 @@ def _has_same_input(first: HeadCall, second: HeadCall) -> bool:
 
 
 def _is_within(tolerance: float, found: Tensor, expected: Tensor) -> bool:
-    a, b = (x.float().nan_to_num(0.0, 0.0, 0.0) for x in (found, expected))
+    a, b = (x.detach().float().nan_to_num(0.0, 0.0, 0.0) for x in (found, expected))
     return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm() + 1e-30)

@@ -14,6 +14,13 @@ from fusewire.patching.match.graph import CASTS
 from fusewire.patching.match.source import forwarded_call
 from fusewire.runtime.guards import is_plain
 
+# These of torch's modules keep tokens apart, as do its containers. A convolution needs its parent to lay them out.
+_BY_TOKEN: set[Any] = {nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Conv1d}
+_BY_TOKEN |= {nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid, nn.Tanh, nn.Softplus, nn.Sequential}
+# PEFT's methods that only change a layer's weights. Others route by the batch's mean, for instance.
+_TUNERS = {"lora", "adalora", "ia3", "loha", "lokr", "oft", "boft", "vera", "vblora", "randlora", "fourierft", "hra"}
+_TUNERS |= {"bone", "miss", "c3a", "shira", "road", "waveft", "delora", "gralora", "ln_tuning", "trainable_tokens"}
+
 
 def why_unknown(child: nn.Module) -> str | None:
     """Unless it is the libraries' own code throughout, someone may be watching its rows, or mixing them."""
@@ -39,8 +46,14 @@ def why_unknown(child: nn.Module) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _is_genuine(kind: Any, forward: object) -> bool:
-    is_container = forward is nn.Module.forward
-    return is_container or (libraries.has_genuine_forward(kind) and kind.__call__ is nn.Module.__call__)
+    if forward is nn.Module.forward:  # A container.
+        return True
+    match getattr(forward, "__module__", "").split("."):
+        case ["torch", "nn", *_] if not any(forward is known.forward for known in _BY_TOKEN):
+            return False
+        case ["peft", "tuners", method, _, *_] if method not in _TUNERS:
+            return False
+    return libraries.has_genuine_forward(kind) and kind.__call__ is nn.Module.__call__
 
 
 def works_by_token(child: nn.Module) -> bool:

@@ -143,10 +143,10 @@ class Matcher:
 
     def _pin_before(self, known: Known, place: Node) -> None:
         """Guard a setting on entry, and again where it is used."""
-        self._recording.nodes, self._recording.checked = [], set()
-        self._recording.pin(known)
-        index = self.nodes.index(place)
-        self.nodes[index:index] = self._recording.nodes
+        recording, index = self._recording, self.nodes.index(place)
+        recorded, recording.nodes, recording.checked = recording.nodes, [], set()
+        recording.pin(known)
+        self.nodes[index:index], recording.nodes = recording.nodes, recorded
 
     def _gate(self, product: Node) -> None:
         for first, gate in (product.args, product.args[::-1]) if len(product.args) == 2 else ():

@@ -19,6 +19,8 @@ _LITERALS = (type(None), bool, int, str)
 _FIXED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.dtype)
 _DATA = (*_LITERALS, float, tuple, list, dict, set, frozenset, torch.Size, torch.dtype, type)
 _ABSENT = object()
+# torch's names that a fused node has too.
+_RENAMED = {"norm": "vector_norm"}
 _FITS = """
 def fits(m0):
     try:
@@ -85,7 +87,7 @@ class Recording:
 
     def emit(self, op: str, expression: str, *args: Value, pure: bool = True, detail: Any = None) -> Value:
         name = self.variable()
-        self.add(Node(op, (name,), f"{name} = {expression}", args, pure, detail=detail))
+        self.add(Node(_RENAMED.get(op, op), (name,), f"{name} = {expression}", args, pure, detail=detail))
         return Value(name)
 
     def guard(self, test: str, failure: str, required: bool = True) -> None:

@@ -94,7 +94,7 @@ class KeepingTokensApart(TorchDispatchMode):
         if not inputs:
             is_apart = not any(counts_tokens(y.shape) and (name != "expand" or axis_of(y) is None) for y in outputs)
         elif name in _RESHAPES:
-            is_apart = keeps_order(inputs[0], result)
+            is_apart = keeps_order(inputs[0], result) and not (name == "squeeze" and _squeezes_tokens(*args))
         else:
             is_known = name in _SHOWN_BY_SHAPE or torch.Tag.pointwise in operator.tags or _avoids_tokens(name, args)
             rows = {x.shape[0] for x in (*inputs, *outputs) if x.ndim}
@@ -102,6 +102,11 @@ class KeepingTokensApart(TorchDispatchMode):
         if not is_apart:
             raise MixesTokens(name)
         return result
+
+
+def _squeezes_tokens(x: Tensor, axes: int | Sequence[int] | None = None) -> bool:
+    """It would, since packed rows are a batch of one."""
+    return axes is None or any(counts_tokens(x.shape[axis]) for axis in ([axes] if isinstance(axes, int) else axes))
 
 
 def _avoids_tokens(name: str, args: Sequence[Any]) -> bool:

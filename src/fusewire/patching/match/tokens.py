@@ -94,6 +94,8 @@ class TokenProof:
         with contextlib.suppress(*_ERRORS, token_axes.MixesTokens):
             exec(node.code, self._recording.constants, found)
             results = {name: _without_values(found[name]) for name in node.targets}
+            if node.op == "mul" and counts_tokens(given) and not counts_tokens(list(results.values())):
+                return  # A float would no longer show that it follows from the batch.
             has_tensors = any(True for _ in token_axes.tensors_in(list(results.values())))
             if node.op in ("dtype", "device") or (node.op != "fetch" and has_tensors and not counts_tokens(given)):
                 self.repeated |= dict.fromkeys(node.targets, node)

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from fusewire.patching.match import token_axes
+from fusewire.patching.match import probe, token_axes
 from fusewire.patching.match.blocks import Refused
 from fusewire.patching.match.graph import PIECES, Node, Uses, Value, literal
 from fusewire.patching.match.recording import Recording
@@ -119,6 +120,8 @@ class Restater:
         function = Writer(self._recording).compiled(", ".join(["tokens", *inputs, *weights]), [body], nodes[0].owner)
         rows: Any = [tuple(token_axes.rows_of(self._values[name]) for name in names) for names in (inputs, outputs)]
         call = CodeCall(Code(function, *rows), tuple(weights))
+        if not _is_finite_at_zero(call.code, [self._values[name] for name in (*inputs, *weights)]):
+            raise Refused("is not finite on a row of zeros, which stands where there is no token", nodes[0].owner)
         return Node("code", tuple(outputs), " ".join(inputs), tuple(map(Value, inputs)), detail=call)
 
     def _pin(self, names: set[str], reader: Node) -> None:
@@ -129,6 +132,20 @@ class Restater:
                 if isinstance(known.value, (Tensor, nn.Module, list, dict, set)):
                     raise Refused(f"reads a {type(known.value).__name__}, which may change in place", reader.owner)
                 self._recording.pin(known)
+
+
+def _is_finite_at_zero(code: Code, likes: list[Tensor]) -> bool:
+    """Such a row's gradient is zero, but an infinite slope would make that NaN, and add it to the weights'."""
+    with probe.isolated():
+        given = [torch.zeros(rows.shape, dtype=x.dtype) for rows, x in zip(code.inputs, likes, strict=False)]
+        given += [torch.tensor(x.is_floating_point(), dtype=x.dtype).expand(x.shape) for x in likes[len(given) :]]
+        leaves = [x.requires_grad_() for x in given if x.is_floating_point()]
+        try:
+            results = [y for y in code.function(1, *given) if y.requires_grad]
+            slopes = torch.autograd.grad([y.sum() for y in results], leaves, allow_unused=True) if results else ()
+        except (RuntimeError, LookupError):
+            return False
+        return all(x is None or x.isfinite().all() for x in (*results, *slopes))
 
 
 def _lie_alike(x: Tensor, y: Tensor) -> bool:
