@@ -44,7 +44,7 @@ def test_opcheck(spec, kernels):
 
 @every_spec
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.slow(when=lambda interpreted: interpreted)
+@pytest.mark.slow(when=lambda spec, dynamic, interpreted: interpreted or not (dynamic or is_sampled(spec)))
 @pytest.mark.slow(when=lambda spec, dynamic, backend: backend == "reference" and not (dynamic and spec.name == "rope"))
 @pytest.mark.slow(when=lambda spec: is_quantized(spec) and not is_sampled(spec) and spec.name != "gelu_mlp.fp8-all")
 def test_compiles_without_a_graph_break(spec, dynamic, backend):

@@ -26,7 +26,7 @@ from tests.support.contract import (
 
 @pytest.mark.parametrize("target", ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 @pytest.mark.parametrize("cases", ["sample", "all"])
-@pytest.mark.slow(when=lambda target, cases: cases == "all" or target not in ("sm_75", "sm_90", "gfx942"))
+@pytest.mark.slow(when=lambda target, cases: cases == "all" or target not in ("sm_75", "sm_90"))
 def test_compiles_for(target, cases):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

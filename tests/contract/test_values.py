@@ -46,7 +46,7 @@ def test_ordinary_shapes(spec, dtype, shape, backend):
 )
 @pytest.mark.slow(when=lambda spec, shape, interpreted: interpreted and spec.products and shape[0] > 130)
 @pytest.mark.slow(
-    when=lambda spec, shape, interpreted: interpreted and spec.products and shape[0] == 130 and not is_sampled(spec)
+    when=lambda spec, shape, interpreted: interpreted and shape[0] in (130, 200, 700) and not is_sampled(spec)
 )
 def test_any_width(spec, shape, backend):
     is_recurrent = spec.name == "gated_delta_rule"

@@ -177,6 +177,27 @@ def test_an_adapter_behind_a_wrapper(wrapper, verdict):
     assert did(patched, "unpad").startswith(verdict)
 
 
+def test_an_adapter_is_fused_again_once_its_wrapper_is_gone():
+    model = fw.patch(padding.with_lora(families.language_model("llama")))
+    layers = [layer for name, layer in model.named_modules() if name.endswith("lora_A.default")]
+    for layer in layers:
+        layer.forward_origin, layer.forward = layer.forward, MethodType(_casting, layer)
+    model(**padding.batch())
+    assert "runs its own code" in did(model, "graphs")
+    for layer in layers:
+        del layer.forward
+    model(**padding.batch())
+    assert "runs its own code" not in did(model, "graphs")
+
+
+def test_children_of_other_widths_get_a_plan_of_their_own():
+    for heads in (2, 4):
+        model = families.language_model("llama", num_attention_heads=heads, head_dim=16)
+        patched, plain = twins(padding.with_lora(model, use_dora=True))
+        assert_same_step(patched, plain, padding.batch())
+        assert did(patched, "unpad").startswith("dropped")
+
+
 def _never_reentrant(*args, use_reentrant=None, **kwargs):
     return checkpoint(*args, use_reentrant=False, **kwargs)
 

@@ -80,6 +80,7 @@ def backward_graph_of_a_block(model, blocks, batch):
 
 
 @pytest.mark.parametrize(("family", "frozen"), [("llama", True), ("gpt2", False)])
+@pytest.mark.slow(when=lambda family: family != "llama")
 def test_compiled_norms_add_the_residuals_gradient_themselves(family, frozen, fastest):
     if fastest.name == "reference":
         pytest.skip("needs kernels")

@@ -37,11 +37,11 @@ def _eager_packed(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _bounds(rows: int, length: int, device: torch.device) -> Tensor:
-    index = torch.arange(rows * len(_STARTS) + 1, device=device)
+    index = torch.arange(max(rows * len(_STARTS), 1) + 1, device=device)
     start = torch.zeros_like(index)
     for place, value in enumerate(_STARTS):
         start = start.masked_fill(index % len(_STARTS) == place, value)
-    return (index // len(_STARTS) * length + start.clamp(max=length)).int()
+    return (index // len(_STARTS) * length + start.clamp(max=length)).clamp(max=rows * length).int()
 
 
 _known_bounds = functools.lru_cache(maxsize=4)(_bounds)

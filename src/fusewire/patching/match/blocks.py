@@ -378,7 +378,7 @@ class BlockReader(ModuleReader):
         is_by_token = bool(module.path) and children.works_by_token(child)
         if not (is_own or is_by_token):
             raise Unreadable
-        for test in (type, children.why_unknown, children.learning_paths):
+        for test in (type, children.why_unknown, children.obstacles, children.widths, children.learning_paths):
             found = self.constant(test(child))
             self.guard(f"{self.constant(test)}({module.again}) == {found}", f"{module.path} has changed")
         reason = children.why_unknown(child)

@@ -69,6 +69,17 @@ def _is_experts(child: nn.Module) -> bool:
     return libraries.experts_interface_of(child) is not None
 
 
+def obstacles(child: nn.Module) -> list[str | None]:
+    """What may have kept it from being fused. A block with other ones may have a faster plan."""
+    adapters = [layers.why_pefts(module) for module in child.modules() if layers.is_lora(module)]
+    return [*(layers.hindrance(module, passes_idle_hooks=True) for module in child.modules()), *adapters]
+
+
+def widths(child: nn.Module) -> list[int | None]:
+    """The shape of its result is taken from these."""
+    return [getattr(module, "out_features", None) for module in child.modules()]
+
+
 def learning_paths(child: nn.Module) -> list[str]:
     """The names of the parameters that may come to need a gradient."""
     return [
