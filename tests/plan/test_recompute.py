@@ -82,7 +82,9 @@ def test_a_checkpoint_of_the_users_own_is_left_in_charge():
 
 def held_bytes(model, inputs):
     def tensors():
-        found = [value.untyped_storage() for value in gc.get_objects() if type(value) is torch.Tensor]
+        plain = [value for value in gc.get_objects() if type(value) is torch.Tensor]
+        # A batched tensor that an earlier test has left has no storage.
+        found = [value.untyped_storage() for value in plain if torch._C._has_storage(value)]
         return {storage.data_ptr(): storage.nbytes() for storage in found}
 
     before, loss = tensors(), model(**inputs).loss
