@@ -17,6 +17,7 @@ from fusewire.quant import weight
 from tests.patching.autograd_graph import node_names
 from tests.support import models, padding
 from tests.support.padding import assert_same_step, did, twins
+from tests.support.replaying import replays  # noqa: F401
 
 
 @pytest.fixture
@@ -194,6 +195,7 @@ def test_a_second_thread_runs_the_usual_plans():
     assert did(patched, "unpad").startswith("dropped")
 
 
+@pytest.mark.usefixtures("replays")
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_generating_in_training_mode_quantises_no_weight(checkpoints, fastest):
     plain = (deep() if checkpoints else models.language_model("llama")).to(fastest.device)

@@ -17,7 +17,7 @@ from fusewire.patching.match.blocks import kind_of
 from fusewire.patching.match.loop import loop_of
 from fusewire.patching.stack_batch import is_plain_batch
 from fusewire.patching.stack_blocks import Blocks, is_unobserved
-from fusewire.plan import limits
+from fusewire.plan import limits, segment
 from fusewire.runtime import backends, capture, scopes
 
 _UNUSED = "no step of generation reached the model's blocks"
@@ -75,7 +75,8 @@ class Rollout:
         if self._decoder is not None and kwargs.get("position_ids") is not None:
             kwargs = kwargs | {"attention_mask": None}  # Making the blocks' masks would wait for the GPU.
         forward = functools.partial(type(owner).forward, owner, *args, **kwargs)
-        return scopes.with_attribute(planned.current, "stack", self, forward)
+        in_16_bits = functools.partial(scopes.with_attribute, segment.mode, "quantizes", False, forward)
+        return scopes.with_attribute(planned.current, "stack", self, in_16_bits)
 
     def _why_not(self, owner: Any, fusion: Any, cache: Any) -> str | None:
         blocks: Blocks = fusion.blocks
