@@ -1,1 +1,1 @@
-"""One folder per operator: signature, reference, kernels and cases."""
+"""The public operators: their arguments' checks, their references and their autograd, above any back end."""
