@@ -53,7 +53,7 @@ def test_the_loss_and_then_the_logits(family, fastest):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_reading_costs_one_repeated_pass_in_all_and_leaves_training_alone(mode, passes):
+def test_reading_costs_two_repeated_passes_in_all_and_leaves_training_alone(mode, passes):
     def script(model, inputs):
         found = []
         for _ in range(3):
@@ -64,7 +64,7 @@ def test_reading_costs_one_repeated_pass_in_all_and_leaves_training_alone(mode, 
         return found
 
     patched = assert_unchanged(decoder(), script)
-    assert passes.call_count == 3 + 1
+    assert passes.call_count == 3 + 2
     assert "were read" in evaluated(patched, "unpad")
     one_step(patched.train(), padding.batch())
     assert did(patched, "unpad") == DROPPED

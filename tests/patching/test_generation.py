@@ -5,12 +5,14 @@ import threading
 from unittest import mock
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import fusewire as fw
 from fusewire.patching.generation import memories, rollout
 from fusewire.quant import wide
+from fusewire.runtime import graphs
 from tests.support import families, padding, replaying
 from tests.support.replaying import DEVICE, replays  # noqa: F401
 
@@ -204,3 +206,73 @@ def test_an_interrupt_a_copy_and_a_second_thread():
     with mock.patch.object(memories.Memories, "note_step", with_another_thread):
         assert_same_tokens(both, inputs)
     assert torch.equal(found[0], expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+def test_a_first_call_in_inference_mode_does_not_spoil_the_plans_of_other_models(family):
+    with torch.inference_mode():
+        assert_same_tokens(pair(family), outcome="")
+    assert_same_tokens(pair(family))
+
+
+def test_a_call_in_inference_mode_and_then_one_outside():
+    both = pair()
+    with torch.inference_mode():
+        assert_same_tokens(both)
+    assert_same_tokens(both)
+
+
+def test_a_hook_on_the_model_that_changes_it_between_tokens():
+    both = pair(lora={})
+    for model in both:
+        calls = []
+
+        def switch_off(module, args, output, model=model, calls=calls):
+            calls.append(1)
+            if len(calls) == 3:
+                model.base_model.disable_adapter_layers()
+
+        model.get_base_model().register_forward_hook(switch_off)
+    assert_same_tokens(both, outcome="")
+
+
+def test_a_hook_on_the_model_that_edits_the_mask():
+    def hide_the_start(module, args, kwargs):
+        if (mask := kwargs["attention_mask"].clone()).shape[1] > 10:
+            mask[:, :8] = 0
+        return args, kwargs | {"attention_mask": mask}
+
+    both = pair()
+    for model in both:
+        model.register_forward_pre_hook(hide_the_start, with_kwargs=True)
+    assert_same_tokens(both, outcome="")
+
+
+def test_a_stop_string_without_eos_beside_a_processor_that_names_one():
+    both, inputs = pair(), prompts()
+    vocabulary = {chr(0x4E00 + i): i for i in range(both[1].config.vocab_size)}
+    words = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary | {c: 200 + i for i, c in enumerate("abcdef")}, []))
+    words.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    stop = chr(0x4E00 + both[1].generate(**inputs, **GREEDY)[1, 10].item())
+    rules = [transformers.MinLengthLogitsProcessor(1, eos_token_id=1)]
+    assert_same_tokens(both, inputs, "", stop_strings=[stop], tokenizer=tokenizer, logits_processor=rules)
+
+
+def test_ctrl_c_in_a_replay_whose_traceback_is_kept_as_in_a_notebook():
+    both = pair()
+    assert_same_tokens(both)
+    with mock.patch.object(graphs, "_copies", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt) as kept:
+        both[0].generate(**prompts(), **GREEDY)
+    assert_same_tokens(both)
+    del kept
+
+
+def test_phi3_past_its_short_context_says_that_its_own_code_took_over():
+    half = pair("phi3")[1].model.layers[0].self_attn.head_dim // 2
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * half, "long_factor": [4.0] * half, "rope_theta": 100.0}
+    sizes = {"original_max_position_embeddings": 11}
+    both = pair("phi3", max_position_embeddings=64, rope_parameters=rope | sizes, **sizes)
+    assert_same_tokens(both, outcome="")
+    said = fw.explain(both[0]).last_generation
+    assert said == REPLAYED or "own code" in said

@@ -3,8 +3,10 @@
 import copy
 import random
 
+import peft
 import pytest
 import torch
+import transformers
 
 import fusewire as fw
 from fusewire.plan import limits, prefixes, recompute
@@ -306,3 +308,16 @@ def test_a_batch_that_shares_nothing_is_read_once(monkeypatch):
     patched(**padding.of_lengths(30, 20, 25))
     assert reads.count((3, 30)) == 1
     assert "agreement" not in reads
+
+
+def test_dropout_of_a_new_adapter_before_the_blocks_keeps_the_rows_apart():
+    settings = {"embedding_size": 16, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    settings |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "intermediate_size": 32}
+    config = transformers.ElectraConfig(vocab_size=99, is_decoder=True, use_cache=False, **settings)
+    adapter = peft.LoraConfig(target_modules=["embeddings_project"], lora_dropout=0.5)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), adapter).train()
+    found = []
+    for each in padding.twins(model):
+        torch.manual_seed(1)
+        found.append(models.loss_and_gradients(each, answered()))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=5e-5)

@@ -141,6 +141,9 @@ class SharedPrompts:
                 return f"{state.of(plan.block).name} has dropout, or may draw other random numbers for each row"
             if sharding.has_users_hooks(plan.block, libraries.is_idle):
                 return f"{state.of(plan.block).name} has a hook"
+        # Equal embeddings do not rule this out: a new adapter adds zeros, whatever its dropout draws.
+        if any("lora_dropout" in each._modules and _may_draw(each) for each in _outside_lists(self._root)):
+            return "an adapter outside the blocks has dropout"
         return _why_watched(self._root, stack.owner)
 
 

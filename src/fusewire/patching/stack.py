@@ -65,7 +65,7 @@ class StackFusion(Fusion):
         thread, outer, quantized = threading.get_ident(), planned.current.stack, segment.mode.quantizes
         is_nested = self._caller.get("thread") == thread
         generates = not torch.is_grad_enabled() and any(libraries.is_cache(type(value)) for value in kwargs.values())
-        calls: list[StackCall] = []
+        is_prefill, calls = getattr(unpadding.current.scoring, "is_prefill", False), list[StackCall]()
 
         def enter() -> None:
             is_alone = self._caller.setdefault("thread", thread) == thread
@@ -81,7 +81,7 @@ class StackFusion(Fusion):
                 call.set_checkpoints(True)
                 if self.note_call():
                     self.outcome = call.outcome
-                if not module.training and state.is_reported():
+                if not (module.training or is_prefill) and state.is_reported():
                     self.evaluation = call.outcome
             if not is_nested and self._caller.get("thread") == thread:
                 self._caller.clear()

@@ -1,5 +1,6 @@
 """A stack's blocks as one program that decodes a token in each row, replayed from a graph."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,13 @@ from fusewire.plan.step import Call, Meta
 from fusewire.runtime import autocast, backends, capture
 from fusewire.runtime.capture import Results
 from fusewire.runtime.graphs import Graphs, Request
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """The tensors that a capture makes are written again by later calls, which may not be in that mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Refused(Exception):
@@ -114,8 +122,13 @@ class Decoder:
         request = Request(
             self._passes, 1, inputs, self._all_weights, "decode", self._settings, self._size, True, 0, clock.step()
         )
-        lease = self._graphs.lease(request, may_capture=True)
-        results: Any = next(self._passes(inputs, self._all_weights)) if lease is None else lease.replay(0, inputs)
+        with outside_inference_mode():
+            lease = self._graphs.lease(request, may_capture=True)
+        try:
+            results: Any = next(self._passes(inputs, self._all_weights)) if lease is None else lease.replay(0, inputs)
+        finally:
+            if lease is not None:  # A traceback would keep it alive.
+                lease.end()
         # With a transpose's strides, torch would read the head's weights once for each row.
         return results[0].view(self._rows, 1, -1), lease is not None
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fusewire.patching import planned, state, unpadding
 from fusewire.patching.decision import Refusal
-from fusewire.patching.generation.decoder import BlockCall, Decoder, Refused, Resources
+from fusewire.patching.generation.decoder import BlockCall, Decoder, Refused, Resources, outside_inference_mode
 from fusewire.patching.generation.memories import Memories, why_not_taken
 from fusewire.patching.generation.sampling import Sampling
 from fusewire.patching.match import libraries, sharding, tokenwise
@@ -37,7 +37,7 @@ class Rollout:
         self._resources: Resources | None = None
         self.places: dict[nn.Module, int] = {}
         self._calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
-        self.replays = 0
+        self.replays, self._has_new_cache = 0, False
 
     @property
     def is_decoding(self) -> bool:
@@ -47,6 +47,8 @@ class Rollout:
     def described(self) -> str:
         if self._memories is None:
             return f"the model's own code: {self.refusal}"
+        if self._has_new_cache:
+            return f"replayed {self.replays} steps, and then the model's own code: it has replaced its cache"
         if self.replays == self._memories.tokens:
             return f"replayed {self.replays} steps"
         assert self._resources is not None
@@ -65,6 +67,7 @@ class Rollout:
         if cache is not None and self._owner is None:
             self._owner, self._cache, self._blocks = owner, cache, fusion.blocks
             self.refusal = self._why_not(owner, fusion, cache) or _UNUSED
+        self._has_new_cache |= self.is_decoding and owner is self._owner and cache is not self._cache
         if self._sampling is None or owner is not self._owner or cache is not self._cache:
             return usual()
         is_step, self._is_active = self._sampling.state()
@@ -91,6 +94,8 @@ class Rollout:
             return "it is no causal language model with transformers' default cache"
         if any(map(sharding.moves_weights, blocks.modules)) or not all(map(is_unobserved, blocks.modules)):
             return "a block has a hook, or FSDP or ZeRO-3 moves its weights"
+        if any(sharding.has_users_hooks(module, _is_harmless) for module in self._model.modules()):
+            return "a module has a hook, which might change the model between two tokens"
         if (loop := loop_of(owner)) is None or not loop.calls_all_in_a_row(owner, blocks.modules):
             return "the loop over its blocks does more than hand each one's result to the next"
         reason = sampling.why_watched(cache) or fusion.why_watched()
@@ -109,7 +114,8 @@ class Rollout:
         calls, self._calls = self._calls, []
         if self._decoder is None:
             try:
-                self._begin(calls)
+                with outside_inference_mode():
+                    self._begin(calls)
             except Refused as reason:
                 self.refusal, self._sampling = str(reason), None
                 return _as_usual(calls)
@@ -157,7 +163,9 @@ class Rollout:
         if self._mask is None:
             return (length := self._cache.get_seq_length()), torch.full((rows,), length, device="cpu")
         mask = self._mask.cpu() if type(self._mask) is Tensor and self._mask.shape[:-1] == (rows,) else None
-        if mask is None or not mask[:, -1].all() or not torch.equal(mask, mask.bool().cummax(1).values.to(mask.dtype)):
+        if mask is None:
+            raise Refused("its language model is given a mask that is not [batch, length]")
+        if not mask[:, -1].all() or not torch.equal(mask, mask.bool().cummax(1).values.to(mask.dtype)):
             raise Refused("its prompts have padding elsewhere than on the left")
         return mask.shape[1] - 1, mask[:, :-1].long().sum(1)
 

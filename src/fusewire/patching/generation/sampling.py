@@ -17,6 +17,7 @@ class Sampling:
         self._frame, given = frame, frame.f_locals
         self._config, self._streamer = given["generation_config"], given["streamer"]
         self._rules = [*given["logits_processor"], *given["stopping_criteria"]]
+        self._pads_ended_rows = any(hasattr(rule, "eos_token_id") for rule in given["stopping_criteria"])
         self._has_other_ranks = given["synced_gpus"]
 
     @staticmethod
@@ -43,5 +44,4 @@ class Sampling:
     def state(self) -> tuple[bool, Any]:
         """Whether the prompts are done, and which rows' tokens still count. None stands for all."""
         now = self._frame.f_locals
-        pads_ended_rows = any(hasattr(rule, "eos_token_id") for rule in self._rules)
-        return now.get("prefill_consumed", False), now["unfinished_sequences"] if pads_ended_rows else None
+        return now.get("prefill_consumed", False), now["unfinished_sequences"] if self._pads_ended_rows else None

@@ -12,15 +12,21 @@ from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import dispatch_modes
 
 
+def has_cache(arguments: Iterable[Any]) -> bool:
+    return any(libraries.is_cache(type(value)) for value in arguments)
+
+
 def refusal(model: nn.Module, labels: Any, arguments: Iterable[Any]) -> str | None:
     if torch.compiler.is_compiling() or is_capturing() or needs_formula() or dispatch_modes():
         return "the evaluation is compiled, traced or captured, and its logits must be a tensor"
     if not isinstance(labels, Tensor):
         return "its labels are not a tensor"
-    if any(libraries.is_cache(type(value)) for value in arguments):
+    if has_cache(arguments):
         return "the evaluation is given a cache"
     if callers.trainer_keeps_logits():
         return "the trainer keeps the logits, for compute_metrics or predict"
+    if any(callers.home_of(frame) == "torch.nn.utils.stateless" for frame in callers.frames()):
+        return "functional_call takes its weights away before the logits are read"
     if not callers.only_loss_is_read() and sharding.moves_any_weights(model):
         return "the logits may be read, and sharded weights cannot compute them later"
     return None

@@ -73,7 +73,7 @@ class FinishedCall:
     ) -> None:
         self._model, self._heads, self._places, self._again, self._on_read = model, heads, places, again, on_read
         self._had_gradients = torch.is_grad_enabled()
-        self._is_evaluation = not model.training and not self._had_gradients
+        self._was_training = model.training
 
     def logits(self, deferred: DeferredLogits) -> Tensor:
         call, parameters = deferred.call, list(deferred.call.head.parameters())
@@ -147,30 +147,27 @@ class FinishedCall:
         return scopes.between(lambda: set_forward_gradients(True), self._repeated_with_padding, restore)
 
     def _repeated_with_padding(self) -> Pass:
-        """Repeating the call as it was shows that nothing has changed.
+        """An evaluation is repeated as one, also after a return to training."""
+        training = [] if self._was_training or not self._model.training else list(self._model.modules())
+        training = [module for module in training if module.training]
 
-        An evaluation has no dropout, so it is spared that if the padded pass gives its real positions again.
-        """
-        padded = self._again(True) if self._is_evaluation and not self._model.training else None
-        if padded is not None and self._agrees_where_real(padded.heads):
-            return padded
+        def set_mode(is_training: bool) -> None:
+            for module in training:
+                module.training = is_training
+
+        return scopes.between(lambda: set_mode(False), self._checked_and_repeated, lambda: set_mode(True))
+
+    def _checked_and_repeated(self) -> Pass:
+        """Repeating the call as it was shows that nothing has changed."""
         if not self._repeats_itself():
             raise RuntimeError(CHANGED)
-        return padded or self._again(True)
+        return self._again(True)
 
     def _repeats_itself(self) -> bool:
         # Without gradients a model may make a cache, or take other kernels.
         with torch.set_grad_enabled(self._had_gradients):
             repeated = self._again(False).heads
         return len(repeated) == len(self._heads) and all(map(_has_same_input, repeated, self._heads))
-
-    def _agrees_where_real(self, heads: list[HeadCall]) -> bool:
-        """Other kernels have run on the padded rows, so only two thirds of the digits are expected to agree."""
-        if [call.hidden.shape for call in heads] != [call.hidden.shape for call in self._heads]:
-            return False
-        is_real = self._is_real(self._heads[0].hidden)
-        pairs = ((new.hidden[is_real], old.hidden[is_real]) for new, old in zip(heads, self._heads, strict=True))
-        return all(_is_within(torch.finfo(old.dtype).eps ** (2 / 3), new, old) for new, old in pairs)
 
 
 def cache_in(outputs: Any) -> Any:

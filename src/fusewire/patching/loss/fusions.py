@@ -114,6 +114,7 @@ class LossFusion(Fusion):
         refusal, mode = self._refusal(module, labels), module.training
         if not mode and labels is not None:
             refusal = refusal or evaluation.refusal(module, labels, (*args, *kwargs.values()))
+        if not mode and (labels is not None or not evaluation.has_cache((*args, *kwargs.values()))):
             self._note_evaluation(refusal)
         self.note_call(refusal)
         if refusal is not None:
@@ -137,6 +138,10 @@ class LossFusion(Fusion):
                     self._keeps_labels_in_place = True
                 else:
                     why_seen = self._why_seen[mode] = str(reason)
+
+        if places is not None or call.has_put_off_the_cache:
+            args, kwargs = tuple(map(_kept, args)), {name: _kept(value) for name, value in kwargs.items()}
+            labels = args[self.position] if self.position < len(args) else kwargs[self.labels]
 
         def again(keeps_padding: bool) -> Pass:
             if state.of(module) is None:  # It has been unpatched.
@@ -224,6 +229,11 @@ class LossFusion(Fusion):
             return False
         self._aligned = code if (targets != unpadding.IGNORED).any() else ()
         return True
+
+
+def _kept(value: Any) -> Any:
+    """The caller may edit its tokens, masks and labels in place before it reads the logits."""
+    return value.clone() if type(value) is Tensor and value.ndim == 2 and not value.is_floating_point() else value
 
 
 def _has_only_sharding_hooks(head: nn.Module) -> bool:

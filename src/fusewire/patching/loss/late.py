@@ -84,13 +84,14 @@ def late(
     if torch.is_inference_mode_enabled():
         return _unlinked(functools.cache(torch.inference_mode()(compute)), shape, like)  # type: ignore[return-value]
     enables_grad = torch.is_grad_enabled() or not forward_gradients_enabled()
-    once = functools.cache(torch.set_grad_enabled(enables_grad)(compute))
+    once = functools.cache(torch.inference_mode(False)(torch.set_grad_enabled(enables_grad)(compute)))
     return _Link.apply([_unlinked(once, shape, like)], gradients, *inputs)
 
 
 def _unlinked(compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor, is_linked: bool = False) -> Tensor:
     tensor = Tensor._make_wrapper_subclass(LateTensor, shape, dtype=like.dtype, device=like.device)
     tensor._compute, tensor._is_linked = compute, is_linked
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # It has no memory that C code could be given.
     return tensor
 
 

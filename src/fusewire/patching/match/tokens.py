@@ -31,6 +31,7 @@ class TokenProof:
     `order` has both. `others` read none of their results. `multiplications` counts those of one token's products.
     """
 
+    @torch.inference_mode(False)  # In that mode the proof would see `linear` whole, and not as the operators it knows.
     def __init__(self, recording: Recording, module: Any, hidden: str, width: int, nodes: list[Node]) -> None:
         self._recording, self.hidden = recording, hidden
         self.order: list[Node] = []
