@@ -19,7 +19,7 @@ PIECES = {"getitem", "split", "chunk", "unbind", "narrow"}
 COMPLEX = {"view_as_complex", "view_as_real"}
 METADATA = {"shape", "size", "ndim", "dim", "dtype", "device"}
 PURE = ELEMENTWISE | REDUCTIONS | CASTS | VIEWS | PIECES | METADATA | {"cat", "stack", "repeat_interleave", "clone"}
-PURE |= COMPLEX | {"bmm", "relu", "clamp", "clip", "abs", "len", "isinstance", "min", "max"}
+PURE |= COMPLEX | {"bmm", "relu", "clamp", "clip", "abs", "len", "isinstance", "min", "max", "promote_types"}
 # More of them, for code that is then run to prove that it keeps its tokens apart.
 BY_TOKEN = PURE | {"softmax", "log_softmax", "topk", "argmax", "amax", "gather", "scatter", "masked_fill", "where"}
 BY_TOKEN |= {"zeros_like", "ones_like", "linear", "matmul", "normalize", "softplus", "logsigmoid", "log", "expm1"}

@@ -16,6 +16,7 @@ from fusewire.patching.match.graph import COMPLEX, PIECES, VIEWS, Known, Present
 from fusewire.plan.rope_step import Form, HeadLayout, Tables
 
 _OPERATIONS = {"add", "sub", "mul", "neg", "floordiv", "cat", "stack", "repeat_interleave"} | VIEWS | PIECES | COMPLEX
+_OPERATIONS |= {"promote_types"}
 # Two widths of a head, since a function might have one written into it.
 _PROBE_DIMS = (16, 528)
 # All odd, where a head and its parts are even. That tells them apart after any view.
