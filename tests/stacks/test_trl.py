@@ -67,7 +67,8 @@ TRAINERS_LORA, USERS_LORA = "by the trainer", "before the patch"
 def test_sft_on_padded_rows(settings, trainers):
     run = assert_trains_alike(trainers("SFT", COMPLETIONS, **settings))
     assert run.was_padded("attention_mask")
-    assert run.dropped_padding()
+    # Under label smoothing the trainer reads the logits of a call without labels.
+    assert run.dropped_padding() == ("label_smoothing_factor" not in settings)
     assert {"entropy", "mean_token_accuracy", "grad_norm"} <= run.logs[0].keys()
 
 

@@ -142,6 +142,7 @@ def why_watched() -> str | None:
         return "a global module hook must see its children"
     if has_function_mode():
         return "a TorchFunctionMode must see its operations"
-    if F.linear is not _LINEAR or (F.layer_norm, F.rms_norm, F.dropout) != _FUNCTIONS:
+    has_plain_linear = F.linear is _LINEAR or libraries.is_zero3s_linear(F.linear)
+    if not has_plain_linear or (F.layer_norm, F.rms_norm, F.dropout) != _FUNCTIONS:
         return "one of the functions in torch.nn.functional that it calls has been replaced"
     return None

@@ -134,6 +134,11 @@ def groups_experts(function: object) -> bool:
     return any(_is(function, "transformers", f"{name}_experts_forward") for name in names)
 
 
+def is_zero3s_linear(function: object) -> bool:
+    """ZeRO-3 puts it in the place of `F.linear` for the whole process. It computes the same."""
+    return _is(function, "deepspeed", "zero3_linear_wrap")
+
+
 def is_sdpa(function: object) -> bool:
     """transformers' default attention function, which hands its mask to torch's."""
     return _is(function, "transformers", "sdpa_attention_forward")
