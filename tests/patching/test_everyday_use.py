@@ -157,3 +157,11 @@ def test_int8_looks_at_weights_that_arrive_after_the_patch():
     empty.load_state_dict(model.state_dict())
     empty(**padding.batch())
     assert "too large for int8" in fw.explain(empty).left["model.layers.0.mlp.up_proj"]
+
+
+def test_a_plan_made_while_a_class_was_replaced_does_not_outlast_that(monkeypatch):
+    with monkeypatch.context() as replaced:
+        own = nn.Linear.forward
+        replaced.setattr(nn.Linear, "forward", lambda self, x: own(self, x))
+        fw.patch(decoder("olmo2"))(**padding.batch())
+    assert "projections" in fw.explain(fw.patch(decoder("olmo2"))).fused["model.layers.0.self_attn"]

@@ -146,6 +146,7 @@ class ModuleReader(CallReader):
             return
         reason = layers.hindrance(child, self.passes_idle_hooks)
         test = f"{self.constant(type)}({callee.again}) is {self.constant(type(child))}"
+        test += f" and {self.constant(type(child))}.forward is {self.constant(type(child).forward)}"
         self.guard(
             f"{test} and {self.constant(layers.hindrance)}({callee.again}, {self.passes_idle_hooks}) == {reason!r}",
             f"{name} has changed",
