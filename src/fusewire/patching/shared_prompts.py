@@ -198,15 +198,11 @@ def _why_watched(root: nn.Module, owner: nn.Module) -> str | None:
         if module is root:
             if root is not owner and root._forward_pre_hooks and not sharding.moves_weights(root):
                 return f"{name} has a hook"
-        elif sharding.has_users_hooks(module, _is_harmless):
+        elif sharding.has_users_hooks(module, libraries.is_harmless):
             return f"{name} has a hook"
         elif state.has_foreign_forward(module) and not libraries.only_places_tensors(module):
             return f"{name} has had its forward replaced"
     return None
-
-
-def _is_harmless(hook: Any) -> bool:
-    return libraries.is_idle(hook) or libraries.only_asks_for_gradients(hook)
 
 
 def _outside_lists(module: nn.Module) -> Iterator[nn.Module]:

@@ -64,7 +64,7 @@ class StackFusion(Fusion):
             return type(module).forward(module, *args, **kwargs)
         thread, outer, quantized = threading.get_ident(), planned.current.stack, segment.mode.quantizes
         is_nested = self._caller.get("thread") == thread
-        generates = not torch.is_grad_enabled() and any(libraries.is_cache(type(value)) for value in kwargs.values())
+        generates = not torch.is_grad_enabled() and libraries.has_cache(kwargs.values())
         is_prefill, calls = getattr(unpadding.current.scoring, "is_prefill", False), list[StackCall]()
 
         def enter() -> None:
@@ -90,7 +90,7 @@ class StackFusion(Fusion):
 
     def _serves_evaluation(self, module: nn.Module, arguments: list[Any]) -> bool:
         """A call for inference has neither a loss nor a known reader, and runs the model's own loop."""
-        if any(libraries.is_cache(type(value)) for value in arguments):
+        if libraries.has_cache(arguments):
             return getattr(unpadding.current.scoring, "is_prefill", False)
         if unpadding.current.scoring is None and not state.of(module).options.unpad:
             self.evaluation = Outcome(Decision(_UNKNOWN_READER, _UNKNOWN_READER), recomputes=False)

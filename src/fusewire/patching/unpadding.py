@@ -51,7 +51,7 @@ class Scoring:
 
     def _asks_for_a_cache(self) -> bool:
         keywords = self.keywords
-        return keywords.get("use_cache") or any(libraries.is_cache(type(value)) for value in keywords.values())
+        return keywords.get("use_cache") or libraries.has_cache(keywords.values())
 
     def _hides_router_logits(self) -> bool:
         """Whether only the auxiliary loss reads them in this call, which leaves the padding out."""
@@ -80,10 +80,7 @@ class Scoring:
         if type(kept := self.keywords.get("logits_to_keep", 0)) is not int or kept:
             return "logits_to_keep picks positions of its own"
 
-        def is_harmless(hook: Any) -> bool:
-            return libraries.is_idle(hook, unseen) or libraries.only_asks_for_gradients(hook)
-
-        return tokenwise.why_not(model, owner, blocks, is_harmless)
+        return tokenwise.why_not(model, owner, blocks, lambda hook: libraries.is_harmless(hook, unseen))
 
     def targets(self) -> Tensor | None:
         """The label that each position is expected to predict. The fused loss checks that."""

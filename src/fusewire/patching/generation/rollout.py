@@ -94,12 +94,12 @@ class Rollout:
             return "it is no causal language model with transformers' default cache"
         if any(map(sharding.moves_weights, blocks.modules)) or not all(map(is_unobserved, blocks.modules)):
             return "a block has a hook, or FSDP or ZeRO-3 moves its weights"
-        if any(sharding.has_users_hooks(module, _is_harmless) for module in self._model.modules()):
+        if any(sharding.has_users_hooks(module, libraries.is_harmless) for module in self._model.modules()):
             return "a module has a hook, which might change the model between two tokens"
         if (loop := loop_of(owner)) is None or not loop.calls_all_in_a_row(owner, blocks.modules):
             return "the loop over its blocks does more than hand each one's result to the next"
         reason = sampling.why_watched(cache) or fusion.why_watched()
-        if reason := reason or tokenwise.why_not(self._model, owner, blocks.modules, _is_harmless):
+        if reason := reason or tokenwise.why_not(self._model, owner, blocks.modules, libraries.is_harmless):
             return reason
         if fusion.decoding.user.setdefault("rollout", self) is not self:
             return "another thread is generating"
@@ -185,10 +185,6 @@ class Rollout:
 
 def _last(hidden: Tensor) -> Tensor:
     return (torch.arange(hidden.shape[1], device=hidden.device) == hidden.shape[1] - 1).expand(hidden.shape[:2])
-
-
-def _is_harmless(hook: Any) -> bool:
-    return libraries.is_idle(hook) or libraries.only_asks_for_gradients(hook)
 
 
 def _as_usual(calls: list[Any]) -> Tensor:

@@ -12,16 +12,12 @@ from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import dispatch_modes
 
 
-def has_cache(arguments: Iterable[Any]) -> bool:
-    return any(libraries.is_cache(type(value)) for value in arguments)
-
-
 def refusal(model: nn.Module, labels: Any, arguments: Iterable[Any]) -> str | None:
     if torch.compiler.is_compiling() or is_capturing() or needs_formula() or dispatch_modes():
         return "the evaluation is compiled, traced or captured, and its logits must be a tensor"
     if not isinstance(labels, Tensor):
         return "its labels are not a tensor"
-    if has_cache(arguments):
+    if libraries.has_cache(arguments):
         return "the evaluation is given a cache"
     if callers.trainer_keeps_logits():
         return "the trainer keeps the logits, for compute_metrics or predict"

@@ -177,9 +177,5 @@ def cache_in(outputs: Any) -> Any:
 
 def _has_same_input(first: HeadCall, second: HeadCall) -> bool:
     """The same kernels have run on both, so they differ by rounding at most."""
-    return _is_within(torch.finfo(first.hidden.dtype).eps / 8, first.hidden, second.hidden)
-
-
-def _is_within(tolerance: float, found: Tensor, expected: Tensor) -> bool:
-    a, b = (x.detach().float().nan_to_num(0.0, 0.0, 0.0) for x in (found, expected))
-    return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm() + 1e-30)
+    a, b = (call.hidden.detach().float().nan_to_num(0.0, 0.0, 0.0) for call in (first, second))
+    return a.shape == b.shape and bool((a - b).norm() <= torch.finfo(first.hidden.dtype).eps / 8 * b.norm() + 1e-30)

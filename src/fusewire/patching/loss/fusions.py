@@ -20,7 +20,7 @@ from fusewire.patching.loss.finished import FinishedCall, Pass, Repeat, cache_in
 from fusewire.patching.loss.labelled import LabelCount
 from fusewire.patching.loss.late import CHANGED
 from fusewire.patching.loss.logits import DeferredLogits, HeadCall
-from fusewire.patching.match import layers, sharding
+from fusewire.patching.match import layers, libraries, sharding
 from fusewire.patching.state import Fusion
 from fusewire.patching.unpadding import Scoring
 from fusewire.runtime import scopes
@@ -59,7 +59,7 @@ class _PaddingIsRead(BaseException):
 class LossFusion(Fusion):
     label = "linear_cross_entropy"
     unused = "its forward was not called in the last step: the trainer, as TRL does, computes the loss in its own way"
-    # What became of the loss in the last call with labels in evaluation mode.
+    # What became of the loss in the last call in evaluation mode that had labels or no cache.
     evaluation: str | None = None
     # The forward and the loss function that were found to take each position's label where it was expected.
     _aligned: tuple[Any, ...] = ()
@@ -114,7 +114,7 @@ class LossFusion(Fusion):
         refusal, mode = self._refusal(module, labels), module.training
         if not mode and labels is not None:
             refusal = refusal or evaluation.refusal(module, labels, (*args, *kwargs.values()))
-        if not mode and (labels is not None or not evaluation.has_cache((*args, *kwargs.values()))):
+        if not mode and (labels is not None or not libraries.has_cache((*args, *kwargs.values()))):
             self._note_evaluation(refusal)
         self.note_call(refusal)
         if refusal is not None:

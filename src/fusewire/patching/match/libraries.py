@@ -1,7 +1,7 @@
 """What the reader knows about other libraries' code, which it trusts in place of reading it."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -227,6 +227,15 @@ def recorded_kind(hook: Any) -> str | None:
         return None
     names = hook.__code__.co_freevars
     return hook.__closure__[names.index("key")].cell_contents if "key" in names else None
+
+
+def has_cache(arguments: Iterable[Any]) -> bool:
+    return any(is_cache(type(value)) for value in arguments)
+
+
+def is_harmless(hook: Any, unseen: Collection[str] = ()) -> bool:
+    """Whether this hook shows nobody a value, and changes none."""
+    return is_idle(hook, unseen) or only_asks_for_gradients(hook)
 
 
 def is_idle(hook: Any, unseen: Collection[str] = ()) -> bool:
