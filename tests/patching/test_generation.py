@@ -66,7 +66,7 @@ def test_greedy_tokens(family, settings):
 def test_on_the_kernels(family, triton_backend):
     with triton_backend.proves_kernels_ran():
         assert_same_tokens(pair(family, lora={}), outcome="replayed 2 steps", max_new_tokens=3)
-    assert {"thin_product", "attend_to_cache"} <= set(triton_backend.triton_kernels)
+    assert {"thin_sums", "thin_results", "attend_to_cache"} <= set(triton_backend.triton_kernels)
 
 
 def test_sampling_draws_the_same_tokens_in_training_mode():
@@ -107,6 +107,22 @@ def test_rows_that_have_ended_read_no_keys():
         tokens = assert_same_tokens(both, inputs, outcome="replayed", eos_token_id=ends)
     assert tokens[1, -1] == 0
     assert active[-1][1] == 0
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize("last", [1, 2, 5, 6])
+def test_the_step_after_the_last_row_has_ended_leaves_no_trace(last, do_sample):
+    both, inputs, draws = pair(), prompts(), []
+    torch.manual_seed(0)
+    tokens = both[1].generate(**inputs, **GREEDY | {"do_sample": do_sample})
+    for model in both:
+        torch.manual_seed(0)
+        ended = model.generate(**inputs, **GREEDY | {"do_sample": do_sample, "eos_token_id": tokens[:, 9 + last].tolist()})
+        draws.append((ended.tolist(), torch.rand(1, device=DEVICE).item()))
+    assert draws[0] == draws[1]
+    steps = len(draws[0][0][0]) - 10
+    if hasattr(transformers.generation.utils, "StopCheck") and 0 < steps < 6:
+        assert fw.explain(both[0]).last_generation == f"replayed {steps + 1} steps"
 
 
 def test_a_change_between_two_calls_counts():

@@ -68,6 +68,7 @@ _CHOICE = {
         "greedy_tokens[gpt_oss-*]": _REAL,
         "the_head_*": _REAL,
         "the_room_*": _REAL,
+        "the_step_after_*[2-*]": _REAL,
         "rows_that_have_ended_*": _REAL,
         "a_change_*": _REAL,
         "training_and_generation_*": _TO_86,

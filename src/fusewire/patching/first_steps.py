@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fusewire.patching import report, state, verdict
 from fusewire.runtime import scopes
 from fusewire.runtime.devices import is_capturing
+from fusewire.runtime.flags import Flag
 from fusewire.runtime.guards import needs_formula
 from fusewire.runtime.internals import current_backward, dispatch_modes
 
@@ -20,22 +21,10 @@ listeners: set[Callable[[list[str]], object]] = set()
 _STEPS = 2
 
 
-class _PaddingCheck:
-    """Whether a mask hides any position. A GPU gives its answer when it gets there, and the host does not wait."""
-
-    def __init__(self, mask: Any) -> None:
-        self._is_full: Tensor | bool = True
-        self._copied: Any = None
-        if type(mask) is Tensor and mask.ndim == 2 and (mask.is_cuda or mask.is_cpu):
-            self._is_full = mask.all().to("cpu", non_blocking=True)
-            if mask.is_cuda:
-                self._copied = torch.cuda.current_stream(mask.device).record_event()
-
-    def is_ready(self) -> bool:
-        return self._copied is None or self._copied.query()
-
-    def has_padding(self) -> bool:
-        return not self._is_full
+def _is_full(mask: Any) -> Flag:
+    """Whether a mask hides no position."""
+    is_plain = type(mask) is Tensor and mask.ndim == 2 and (mask.is_cuda or mask.is_cpu)
+    return Flag(mask.all() if is_plain else torch.ones((), dtype=torch.bool, device="cpu"))
 
 
 class _Review:
@@ -43,18 +32,18 @@ class _Review:
 
     def __init__(self) -> None:
         self.steps_left, self.is_in_a_call, self._has_warned = _STEPS, False, False
-        self.waiting: list[tuple[verdict.Step, _PaddingCheck]] = []
+        self.waiting: list[tuple[verdict.Step, Flag]] = []
 
     def run(self, model: nn.Module, mask: Any, call: Callable[[], Any]) -> Any:
-        check = _PaddingCheck(mask if self.steps_left else None)
+        is_full = _is_full(mask if self.steps_left else None)
         outputs = scopes.with_attribute(self, "is_in_a_call", True, call)
         if self.steps_left:
             self.steps_left -= 1
             if (step := report.step_of(model)) is not None:
-                self.waiting.append((step, check))
+                self.waiting.append((step, is_full))
         while self.waiting and self.waiting[0][1].is_ready():
-            step, check = self.waiting.pop(0)
-            self._tell(step, check.has_padding())
+            step, is_full = self.waiting.pop(0)
+            self._tell(step, not is_full)
         return outputs
 
     def _tell(self, step: verdict.Step, is_padded: bool) -> None:

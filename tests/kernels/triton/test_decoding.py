@@ -59,14 +59,14 @@ def test_thin_products(rows, activation, random, triton_backend):
 
     x = random(rows, 300)
     if activation is not None:
-        layers = [layer(40, 4, False), layer(40, 0, True)][: 1 + (activation == "silu")]
+        layers = [layer(100, 4, False), layer(100, 0, True)][: 1 + (activation == "silu")]
         check(triton_backend, "thin_products", x, layers, activation, None)
     else:
         check(
             triton_backend,
             "thin_products",
             x,
-            [layer(40, 16, True), layer(7, 0, False), layer(16, 24, False)],
+            [layer(70, 16, True), layer(7, 0, False), layer(16, 24, False)],
             None,
             None,
         )

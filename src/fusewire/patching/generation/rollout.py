@@ -156,6 +156,8 @@ class Rollout:
         memories = self._memories = Memories(decoder.memories, decoder.needs, counts, hidden.device)
         memories.take_over(cache.layers)
         vars(cache)["get_seq_length"] = lambda *arguments, **keywords: length + memories.tokens
+        assert self._sampling is not None
+        self._sampling.stop_one_step_late()
         self._decoder = decoder
 
     def _prompts(self, rows: int) -> tuple[int, Tensor]:

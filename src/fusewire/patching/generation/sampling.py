@@ -4,7 +4,11 @@ import sys
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from fusewire.patching.match import libraries
+from fusewire.runtime import randomness
+from fusewire.runtime.flags import Flag
 
 # These call the user's own function, or the model.
 _CALLING = ("PrefixConstrainedLogitsProcessor", "UnbatchedClassifierFreeGuidanceLogitsProcessor")
@@ -41,7 +45,35 @@ class Sampling:
                 return f"a {type(rule).__name__} runs between its tokens, and might change the model"
         return None
 
+    def stop_one_step_late(self) -> None:
+        """The host can then prepare a step while the GPU computes the last. A streamer needs each token at once."""
+        now = self._frame.f_locals
+        check, most = now.get("stop_check"), now["stopping_criteria"].max_length
+        if type(check).__name__ == "StopCheck" and self._streamer is None and most is not None:
+            check.__class__ = _LateStopCheck  # The loop's variables cannot be set, but this object is its own.
+            _LateStopCheck.__init__(check, most)  # type: ignore[arg-type]
+
     def state(self) -> tuple[bool, Any]:
         """Whether the prompts are done, and which rows' tokens still count. None stands for all."""
         now = self._frame.f_locals
         return now.get("prefill_consumed", False), now["unfinished_sequences"] if self._pads_ended_rows else None
+
+
+class _LateStopCheck:
+    """Ends the loop one step after its last row has ended, and has that step undone."""
+
+    def __init__(self, most_length: int) -> None:
+        self._most_length, self._steps_too_many = most_length, 0
+        # After the last step: whether any row went on, and the generator's state.
+        self._last: tuple[Flag, Tensor] | None = None
+
+    def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
+        generator, last = randomness.generator_of(tokens), self._last
+        self._last = Flag(unfinished.any()), generator.get_state()
+        if last is not None and not last[0]:
+            generator.set_state(last[1])
+            self._steps_too_many = 1
+        return self._steps_too_many > 0 or length >= self._most_length
+
+    def finish(self) -> int:
+        return self._steps_too_many
