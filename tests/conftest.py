@@ -164,3 +164,11 @@ def hopper(triton_backend, monkeypatch):
 def fastest():
     """The back end that serves users here, forced: for tests too slow to repeat on each."""
     yield from _forced("triton" if torch.cuda.is_available() else [*backends.NATIVE, "reference"][0])
+
+
+@pytest.fixture
+def offloads(monkeypatch):
+    """Without a GPU, the host stands in for one."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("fusewire.runtime.offload.can_offload", lambda device: True)
+        monkeypatch.setattr("fusewire.runtime.memory.capacity", lambda device: 2**36)

@@ -117,7 +117,9 @@ def test_the_step_after_the_last_row_has_ended_leaves_no_trace(last, do_sample):
     tokens = both[1].generate(**inputs, **GREEDY | {"do_sample": do_sample})
     for model in both:
         torch.manual_seed(0)
-        ended = model.generate(**inputs, **GREEDY | {"do_sample": do_sample, "eos_token_id": tokens[:, 9 + last].tolist()})
+        ended = model.generate(
+            **inputs, **GREEDY | {"do_sample": do_sample, "eos_token_id": tokens[:, 9 + last].tolist()}
+        )
         draws.append((ended.tolist(), torch.rand(1, device=DEVICE).item()))
     assert draws[0] == draws[1]
     steps = len(draws[0][0][0]) - 10

@@ -208,6 +208,8 @@ def test_generation_from_graphs(load, monkeypatch):
         graphs.emulate(monkeypatch)
     model, prompts = load().eval(), padding.batch(("1111", "0011"), DEVICE)
     del prompts["labels"]
+    for layer in model.modules():  # On some CPUs bitsandbytes would rearrange its weights for a kernel of its own.
+        vars(layer).update({"support_avx512bf16_for_cpu": False} if hasattr(layer, "quant_state") else {})
     expected = model.generate(**prompts, max_new_tokens=5, do_sample=False, eos_token_id=None)
     assert torch.equal(
         fw.patch(model).generate(**prompts, max_new_tokens=5, do_sample=False, eos_token_id=None), expected

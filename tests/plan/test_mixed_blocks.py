@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewire as fw
 from fusewire.bench.accuracy import relative_error
-from fusewire.plan import recompute
+from fusewire.plan import memory_plan, recompute
 from tests.support import families, models, padding, replaying
 from tests.support.padding import assert_same_step, did, twins
 from tests.support.replaying import replays  # noqa: F401
@@ -48,7 +48,7 @@ def test_padding_on_either_side_is_dropped(family, fastest):
 @pytest.mark.parametrize("level", recompute.Level, ids=lambda level: level.name)
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_moe_text"])
 def test_at_every_level_of_recomputation(family, level, monkeypatch, fastest):
-    monkeypatch.setattr(recompute, "levels_within", lambda free, kept, blocks: [level] * blocks)
+    monkeypatch.setattr(memory_plan, "levels_within", lambda budget, offloads: [level] * len(budget.kept))
     assert_close_step(*pair(family, fastest.device, recompute="auto"), padding.batch(device=fastest.device))
 
 

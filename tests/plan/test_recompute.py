@@ -1,5 +1,6 @@
 """Every level of recomputation gives the gradients of keeping everything, dropout included."""
 
+import contextlib
 import gc
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import fusewire as fw
-from fusewire.plan import recompute
+from fusewire.plan import memory_plan
 from fusewire.plan.recompute import Level
 from fusewire.runtime import memory
 from tests.support import graphs as emulation
@@ -32,7 +33,7 @@ def test_every_level_gives_the_same_gradients(name, precision, padded, fastest, 
     model = fw.patch(MODELS[name]().to(fastest.device), recompute="auto", precision=precision, quantize_small=True)
     inputs, results = padding.of_lengths(9, 4 if padded else 9, device=fastest.device), []
     for level in Level:
-        monkeypatch.setattr(recompute, "levels_within", lambda *arguments, level=level: [level] * 2)
+        monkeypatch.setattr(memory_plan, "levels_within", lambda *arguments, level=level: [level] * 2)
         torch.manual_seed(1)
         with torch.autocast("cuda", torch.bfloat16, enabled=fastest.device == "cuda"):
             results.append(
@@ -106,20 +107,26 @@ def test_auto_recomputes_more_as_batches_grow_or_memory_shrinks(monkeypatch):
         assert held < free or not free
         return held, did(patched, "recompute")
 
-    roomy, tight, none = (step(free, 60, 20) for free in (10**7, 10**6, 0))
+    roomy, tight, none = (step(free, 60, 20) for free in (10**7, 1.4 * 10**6, 0))
     assert roomy[1] == "8 blocks recompute nothing"
     assert "all but their attention" in tight[1]
     assert none[1] == "8 blocks recompute everything"
     assert roomy[0] > tight[0] > none[0]
-    assert step(10**6, 12, 4)[1] == "8 blocks recompute nothing"
+    assert step(1.4 * 10**6, 12, 4)[1] == "8 blocks recompute nothing"
 
 
 def test_cheap_work_is_recomputed_first():
-    kept = [100, 90, 20, 10]
-    assert recompute.levels_within(5000, kept, 3) == [Level.NOTHING] * 3
-    assert recompute.levels_within(485 / 0.8, kept, 3) == [Level.NORMS, Level.NORMS, Level.NOTHING]
-    assert recompute.levels_within(420 / 0.8, kept, 3) == [Level.PRODUCTS, Level.NORMS, Level.NORMS]
-    assert recompute.levels_within(255 / 0.8, kept, 3) == [Level.ATTENTION, Level.PRODUCTS, Level.PRODUCTS]
+    def levels(room, optimizer=0, offloads=False):
+        """Two blocks' worth is for backward's work, and without offloading 30 are for a second pass."""
+        free = (room + 200 + 30 * (not offloads) + 7) / 0.8
+        return memory_plan.levels_within(memory_plan.Budget(free, [[100, 90, 20, 10]] * 3, 7, optimizer), offloads)
+
+    assert levels(301) == [Level.NOTHING] * 3
+    assert levels(285) == levels(301, optimizer=16) == [Level.NORMS, Level.NORMS, Level.NOTHING]
+    assert levels(220) == [Level.PRODUCTS, Level.NORMS, Level.NORMS]
+    assert levels(55) == [Level.ATTENTION, Level.PRODUCTS, Level.PRODUCTS]
+    assert levels(95, offloads=True) == [Level.PRODUCTS, Level.PRODUCTS, Level.NORMS]
+    assert levels(-99, offloads=True) == [Level.PRODUCTS] * 3
 
 
 @pytest.mark.parametrize("option", [None, "auto"])
@@ -147,18 +154,66 @@ def test_a_weight_changed_before_backward_is_noticed():
 @pytest.mark.gpu
 def test_auto_fits_a_batch_that_would_not_fit_otherwise():
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "head_dim": 64, "num_hidden_layers": 24}
-    model, total = models.language_model("llama", **sizes).cuda().bfloat16(), torch.cuda.mem_get_info()[1]
+    model = models.language_model("llama", **sizes).cuda().bfloat16()
     short, long = (
         padding.of_lengths(*[length] * 7, length // 2, device="cuda") | {"use_cache": False} for length in (100, 2000)
     )
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 3 * 2**30) / total)
-    try:
+    with memory_limit(3 * 2**30):
         with pytest.raises(torch.OutOfMemoryError):
             models.loss_and_gradients(fw.patch(model), long)
         models.loss_and_gradients(fw.patch(model, recompute="auto"), short)
         assert did(model, "recompute") == "24 blocks recompute nothing"
         assert models.loss_and_gradients(model, long)["loss"].isfinite()
         assert "all but their attention" in did(model, "recompute")
+
+
+@contextlib.contextmanager
+def memory_limit(nbytes):
+    """Beyond what is allocated now."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+def test_auto_fits_wherever_checkpointing_does_with_two_passes_and_an_optimizer():
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 12, "use_cache": False}
+    model = models.language_model("llama", **sizes).cuda().half()
+    model.gradient_checkpointing_enable()
+    batches, said = [padding.of_lengths(*[length] * 47, 500, device="cuda") for length in (700, 1024, 900)], set()
+
+    def train():
+        optimizer = torch.optim.AdamW(model.parameters(), 0.0, eps=1e-4)
+        for inputs in batches:
+            (model(**inputs).loss + model(**inputs).loss).backward()
+            said.add(did(model, "recompute"))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    fw.patch(model, offload=False)
+    train()
+    with memory_limit(2**35):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        train()
+        needed = torch.cuda.max_memory_allocated() - before
+    fw.patch(model, recompute="auto", offload=False)
+    for share in (1.3, 1.6, 2.0, 2.6, 3.4, 8.0):
+        with memory_limit(share * needed):
+            train()
+    assert len(said) > 2, said
+
+
+def test_the_page_cache_counts_as_free_up_to_a_containers_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CONTAINER", tmp_path)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: mock.Mock(available=900, free=100))
+    assert memory.free_bytes(torch.device("cpu")) == 900
+    (tmp_path / "memory.current").write_text("700\n")
+    (tmp_path / "memory.stat").write_text("anon 400\nactive_file 100\ninactive_file 200\n")
+    for limit, free in (("max", 900), ("800", 400)):
+        (tmp_path / "memory.max").write_text(f"{limit}\n")
+        assert memory.free_bytes(torch.device("cpu")) == free

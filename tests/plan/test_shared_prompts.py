@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import fusewire as fw
-from fusewire.plan import limits, prefixes, recompute
+from fusewire.plan import limits, memory_plan, prefixes, recompute
 from fusewire.plan.sequence_step import SequenceStep
 from tests.support import families, models, padding, replaying
 from tests.support.padding import did, twins
@@ -146,7 +146,7 @@ def test_more_copies_than_one_sum_takes_are_split():
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 @pytest.mark.slow(when=lambda family, level: (family, level) != ("llama", recompute.Level.PRODUCTS))
 def test_at_every_level_of_recomputation(family, level, replays, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(recompute, "levels_within", lambda free, kept, blocks: [level] * blocks)
+    monkeypatch.setattr(memory_plan, "levels_within", lambda budget, offloads: [level] * len(budget.kept))
     patched, plain = pair(family, replaying.DEVICE, lora={}, options={"recompute": "auto"})
     assert_same_step(patched, plain, answered(device=replaying.DEVICE))
 

@@ -25,7 +25,7 @@ def spans(monkeypatch):
     """The length of each span that is made."""
     lengths, made = [], span.Span.__init__
     monkeypatch.setattr(
-        span.Span, "__init__", lambda self, blocks, x: lengths.append(len(blocks)) or made(self, blocks, x)
+        span.Span, "__init__", lambda self, blocks, *rest: lengths.append(len(blocks)) or made(self, blocks, *rest)
     )
     return lengths
 

@@ -1,6 +1,9 @@
 """TRL's trainers log the unpatched run's losses and metrics, and reach its weights."""
 
+from unittest import mock
+
 import pytest
+import torch
 import transformers
 
 from fusewire.plan.sequence_step import SequenceStep
@@ -70,6 +73,26 @@ def test_sft_on_padded_rows(settings, trainers):
     # Under label smoothing the trainer reads the logits of a call without labels.
     assert run.dropped_padding() == ("label_smoothing_factor" not in settings)
     assert {"entropy", "mean_token_accuracy", "grad_norm"} <= run.logs[0].keys()
+
+
+@pytest.mark.usefixtures("offloads")
+@pytest.mark.parametrize("method", ["SFT", pytest.param("DPO", marks=slow)])
+def test_activation_offloading_keeps_the_fast_path(method, trainers, monkeypatch):
+    if not torch.cuda.is_available():  # TRL then moves nothing, but its hooks are there.
+        kind = pytest.importorskip("trl.models.activation_offloading").OffloadActivations
+        start = kind.__init__
+
+        def without_streams(self, **options):
+            with mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")):
+                start(self, use_pin_memory=False, use_streams=False)
+
+        monkeypatch.setattr(kind, "__init__", without_streams)
+        monkeypatch.setattr(kind, "s0", None, raising=False)
+        monkeypatch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)
+    columns = COMPLETIONS if method == "SFT" else PREFERENCES
+    run = assert_trains_alike(trainers(method, columns, lora=TRAINERS_LORA, activation_offloading=True))
+    assert run.dropped_padding()
+    assert run.reports[-1].last_step["recompute"].endswith("offload their inputs to the host")
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", *[pytest.param(f, marks=slow) for f in ("mixtral", "olmoe")]])

@@ -97,13 +97,26 @@ _CHOICE = {
         "float32_adapters_on_a_16_bit_base[*]": _ALL,
         "a_reference_pass_*": _REAL,
     },
+    "plan/test_offload.py": {
+        "the_unpatched_gradients[llama]": _REAL,
+        "with_dropout_*": _TO_86,
+        "each_input_*": _REAL,
+        "save_on_cpu_*[None-*]": _REAL,
+        "transformers_offloaded_*": _REAL,
+        "blocks_that_run_as_usual_*": _REAL,
+        "on_a_gpu_*": _REAL,
+    },
     "plan/test_mixed_blocks.py": {
         "they_are_replayed[*]": _TO_86,
         "under_autocast_*": _REAL,
         "under_autocast_*[qwen3_5_text]": _OLDER,
         "a_mixer_gets_*[bloom-*]": _REAL,
     },
-    "plan/test_recompute.py": {"*": _REAL, "every_level_gives_the_same_gradients[lora-None-*]": _OLDER},
+    "plan/test_recompute.py": {
+        "*": _REAL,
+        "every_level_gives_the_same_gradients[lora-None-*]": _OLDER,
+        "auto_fits_wherever_*": _OLDER,
+    },
     "plan/test_recurrences.py": {"packed_sequences_*[qwen3_5_text-True]": _REAL},
     "plan/test_second_passes.py": {"another_flash_attention_*": _REAL},
     "plan/test_shared_prompts.py": {
@@ -113,6 +126,11 @@ _CHOICE = {
         "any_forest_of_prefixes": _REAL,
     },
     "plan/test_spans.py": {"*": _REAL},
+    "plan/test_tiles.py": {
+        "they_give_*[lora]": _REAL,
+        "in_16_and_8_bits_*[llama-*]": _REAL,
+        "in_16_*[lora-None]": _ALL,
+    },
     "plan/test_unpadding.py": {
         "padding_anywhere_in_a_row[llama-*]": _ALL,
         "padding_anywhere_in_a_row[bert-*]": _REAL,
@@ -136,6 +154,7 @@ _CHOICE = {
         "dpo[by the trainer]": _REAL,
         "dpo_computes_each_prompt_once[by the trainer]": _REAL,
         "grpo[None]": _REAL,
+        "activation_offloading_*[SFT]": _REAL,
     },
     "stacks/test_trl_scoring.py": {"reward_modelling[full]": _REAL, "distillation[full]": _REAL},
 }

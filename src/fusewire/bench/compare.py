@@ -15,7 +15,7 @@ from fusewire.bench.files.chats import are_pairs
 from fusewire.bench.files.chats import read as read_chats
 from fusewire.bench.presets import PRESETS
 from fusewire.bench.recipe import Recipe
-from fusewire.bench.results import OURS, RECOMPUTING, Row, is_ours
+from fusewire.bench.results import OFFLOADING, OURS, RECOMPUTING, Row, is_ours
 from fusewire.bench.runners import Comparison
 from fusewire.quant.recipe import check as check_precision
 from fusewire.runtime import backends
@@ -35,6 +35,7 @@ def prepare(
     ignore_fields: Sequence[str] = (),
     peers: Sequence[str] = (),
     recompute: bool = False,
+    offload: bool = False,
     profile: bool | None = None,
     warm_up: bool = True,
     quick_tuning: bool = False,
@@ -55,10 +56,14 @@ def prepare(
     ours = _precisions(precision, recompute, device)
     if compiled:
         ours[training.COMPILED] = ours[OURS]
+    if offload:
+        ours[OFFLOADING] = ours[OURS]
     models.quieten()
     given = {name: value for name, value in overrides.items() if value is not None}
     recipe = dataclasses.replace(models.recipe_for(model, device, padded=chats is not None), **given)
     _check_options(recipe, given, chats)
+    if offload and not (device.type == "cuda" and recipe.checkpointing):
+        raise UsageError("--offload moves checkpointed blocks' inputs off a GPU, so it needs one, and --checkpointing")
     records = read_chats(chats, ignore_fields) if chats else []
     if are_pairs(records):
         if given.get("trainer") is False:

@@ -37,9 +37,16 @@ def _trainer_job(name: str, source: str, config: dict[str, Any], rows: int, medi
     return _job(name, source, config, rows, median_length, **settings)
 
 
+def _rollouts(name: str, source: str, config: dict[str, Any], **more: Any) -> Recipe:
+    """An update takes seconds, so they make few."""
+    counts: dict[str, Any] = {"answer_length": 256, "length": 4096, "accumulation": 4, "steps": 1, "passes": 3}
+    return _trainer_job(name, source, config, 8, 400, method="GRPO", repeats=1, **counts | more)
+
+
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _DELTA_RULE = ("in_proj_qkv", "in_proj_z", "out_proj")
+_HYBRID: dict[str, Any] = {"lora_targets": _ATTENTION + _MLP + _DELTA_RULE, "warm_up_layers": 4}
 _BF16 = torch.bfloat16
 _LLAMA_TINY = _llama(256, 768, 4, 4, 4096, tied=True)
 _LLAMA_WIDE = _llama(1280, 3584, 3, 20, 8192, tied=True) | {"num_key_value_heads": 20}
@@ -97,35 +104,15 @@ PRESETS = {
         _job("chat-full", "qwen3", _QWEN3_600M, 8, 600),
         _job("chat-lora", "llama", _LLAMA_8B, 8, 600, lora=16, lora_dropout=0.05),
         _job("chat-tiny", "llama", _LLAMA_TINY, 4, 48, accumulation=2, lora=8, **_ON_A_CPU),
-        _trainer_job(
-            "hybrid",
-            "qwen3_5_text",
-            _QWEN3_5_4B,
-            4,
-            600,
-            lora_targets=_ATTENTION + _MLP + _DELTA_RULE,
-            warm_up_layers=4,
-        ),
+        _trainer_job("hybrid", "qwen3_5_text", _QWEN3_5_4B, 4, 600, **_HYBRID),
         _trainer_job("gemma", "gemma4_text", {}, 4, 600, warm_up_layers=6),
         _trainer_job(
             "experts-lora", "qwen3_moe", _QWEN3_30B | {"num_hidden_layers": 8}, 4, 600, lora_targets=_ATTENTION
         ),
         _trainer_job("dpo", "qwen3", _QWEN3_1700M, 4, 600, method="DPO", answer_length=200, length=4096),
-        # An update of these two takes seconds, so they make few.
-        _trainer_job(
-            "grpo",
-            "qwen3",
-            _QWEN3_1700M,
-            8,
-            400,
-            method="GRPO",
-            answer_length=256,
-            length=4096,
-            accumulation=4,
-            steps=1,
-            passes=3,
-            repeats=1,
-        ),
+        _rollouts("grpo", "qwen3", _QWEN3_1700M),
+        _rollouts("grpo-ragged", "qwen3", _QWEN3_1700M, end_chance=1 / 128),
+        _rollouts("grpo-hybrid", "qwen3_5_text", _QWEN3_5_4B, **_HYBRID),
         _trainer_job(
             "long",
             "qwen3",

@@ -47,6 +47,8 @@ class Recipe:
     length_sigma: float = 0.7
     # The median of DPO's answers, or the length of all of GRPO's completions.
     answer_length: int = 0
+    # In GRPO, the chance that a completion ends with each token, before that length.
+    end_chance: float = 0.0
     accumulation: int = 1
     lora_dropout: float = 0.0
     # How often the same `steps` updates are made. The last pass gives the steady time.

@@ -15,6 +15,7 @@ MOST_BYTES = 2**25
 
 OURS = "fusewire"
 RECOMPUTING = f"{OURS} recompute=auto"
+OFFLOADING = f"{OURS} offload"
 
 Row = dict[str, Any]
 

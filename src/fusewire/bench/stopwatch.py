@@ -17,8 +17,9 @@ class Stopwatch:
     def __init__(self, device: torch.device, timed: int) -> None:
         self.device, self.timed = device, timed
         self.seconds: list[float] = []
-        # The peaks as they stood after the last timed update.
-        self.memory: dict[str, int | None] = {}
+        # The peaks as they stood after the last timed update, and after each one.
+        self.memory: dict[str, Any] = {}
+        self._peaks: list[int | None] = []
         self._start = 0.0
         self._recording: kernel_kinds.Recording | None = None
         self._profiled = 0
@@ -42,8 +43,8 @@ class Stopwatch:
         self.restart()
         if self._recording is None:
             self.seconds.append(self._start - start)
-            if len(self.seconds) == self.timed:
-                self.memory = _peak_memory(self.device)
+            self._peaks.append((peaks := _peak_memory(self.device))["peak_bytes"])
+            self.memory = peaks | {"update_peak_bytes": self._peaks}
             return
         for name, milliseconds in kernel_kinds.milliseconds(self._recording.stop()).items():
             self._kernel_ms[name] += milliseconds

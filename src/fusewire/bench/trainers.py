@@ -1,5 +1,6 @@
 """A fine-tuning job through one of TRL's trainers, on given batches and with the update of the plain loop."""
 
+import math
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
@@ -120,11 +121,15 @@ def _grpo(rows: list[Example], recipe: Recipe, vocabulary_size: int) -> _Job:
         return [statistics.fmean(ids) / vocabulary_size for ids in completion_ids]
 
     length = len(rows[0].answer)
+    # A model with random weights gives each token about the same chance.
+    ends = (
+        {"sequence_bias": [[[END_TOKEN], math.log(recipe.end_chance * vocabulary_size)]]} if recipe.end_chance else {}
+    )
     settings = {
         "num_generations": recipe.batch_size,
         "max_completion_length": length,
-        # Every run then generates as many tokens. The model's own settings turn the cache off, for training.
-        "generation_kwargs": {"min_new_tokens": length, "use_cache": True},
+        # The model's own settings turn the cache off, for training.
+        "generation_kwargs": {"use_cache": True} | (ends or {"min_new_tokens": length}),
         "shuffle_dataset": False,
     }
     records = [{"prompt": spell(row.prompt)} for row in rows[:: recipe.batch_size]]

@@ -14,7 +14,7 @@ from fusewire.bench import course, models, trainers, training_peers, unsloth_pee
 from fusewire.bench.data import Batches
 from fusewire.bench.examples import PaddedBatches
 from fusewire.bench.recipe import Recipe
-from fusewire.bench.results import OURS, RECOMPUTING, is_ours
+from fusewire.bench.results import OFFLOADING, OURS, RECOMPUTING, is_ours
 from fusewire.bench.stopwatch import Stopwatch
 from fusewire.bench.timing import synchronize
 from fusewire.patching import explain, patch
@@ -96,7 +96,7 @@ def train(
         held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(recipe.held_out_batches))
     return {
         **course.speed(recipe, batches, stopwatch.seconds),
-        **stopwatch.memory,
+        **{name: value for name, value in stopwatch.memory.items() if recipe.padded or name != "update_peak_bytes"},
         "first_step_seconds": setup_seconds + stopwatch.seconds[0],
         "losses": losses,
         "held_out_loss": held_out,
@@ -123,6 +123,7 @@ def _set_up(contender: str, recipe: Recipe, device: torch.device, precision: str
     start = time.perf_counter()
     if is_ours(contender):
         options: dict[str, Any] = {"recompute": "auto"} if contender.startswith(RECOMPUTING) else {}
+        options |= {"offload": True} if contender == OFFLOADING else {}
         patch(model, precision=precision, quantize_small=recipe.quantize_small, **options)
         if contender == COMPILED:
             training_peers.compile_blocks(model, recipe)

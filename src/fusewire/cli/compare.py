@@ -73,6 +73,7 @@ def compare(
     ignore_fields: Annotated[
         str, typer.Option(metavar="NAMES", help="Fields of the records in --data to leave out, with commas.")
     ] = "",
+    offload: Annotated[bool, typer.Option("--offload", help="Also train with offload=True.")] = False,
 ) -> None:
     """Train a model with and without fusewire from the same weights. Fails if the losses part."""
     peers = options.names("--against", against if no_eager else f"eager,{against}", training_peers.PEERS)
@@ -87,6 +88,7 @@ def compare(
             ignore_fields=[name for name in ignore_fields.split(",") if name.strip()],
             peers=peers,
             recompute=recomputes,
+            offload=offload,
             verbose=verbose,
             checkpointing=checkpointing,
             trainer=trainer,

@@ -31,6 +31,9 @@ def run(
     recompute: Annotated[
         str | None, typer.Option(metavar="auto", help="Keep as many activations as fit in memory.")
     ] = None,
+    offload: Annotated[
+        bool, typer.Option("--offload", help="Keep the inputs of checkpointed blocks in host memory.")
+    ] = False,
     unpad: Annotated[
         bool, typer.Option("--unpad", help="Drop the padding even if the trainer reads the model's outputs.")
     ] = False,
@@ -43,7 +46,7 @@ def run(
         raise UsageError(f"--{error}") from None
     if recompute not in (None, "auto"):
         raise UsageError(f"--recompute takes auto, got {recompute!r}")
-    options = {"precision": precision, "recompute": recompute, "unpad": unpad}
+    options = {"precision": precision, "recompute": recompute, "offload": offload, "unpad": unpad}
 
     with tempfile.TemporaryDirectory(prefix="fusewire-") as folder:
         receipt = Path(folder, "patched")

@@ -9,7 +9,7 @@ from fusewire.frameworks.taking import take
 
 # Unless the config names one, axolotl switches them all on. They replace the forwards that we fuse.
 _LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
-_OPTIONS = {f"fusewire_{name}": name for name in ("precision", "recompute", "unpad")}
+_OPTIONS = {f"fusewire_{name}": name for name in ("precision", "recompute", "offload", "unpad")}
 
 
 class FusewireArgs(BaseModel):
@@ -18,6 +18,7 @@ class FusewireArgs(BaseModel):
     fusewire: bool | None = None
     fusewire_precision: Literal["int8", "fp8", "fp8-all"] | None = None
     fusewire_recompute: Literal["auto"] | None = None
+    fusewire_offload: bool | None = None
     fusewire_unpad: bool | None = None
 
     @model_validator(mode="after")

@@ -24,6 +24,7 @@ def patch(
     unpad: bool | None = None,
     graphs: bool = True,
     recompute: str | None = None,
+    offload: bool | None = None,
 ) -> Model:
     """Fuse this model instance in place, and return it.
 
@@ -37,6 +38,8 @@ def patch(
     In training and in evaluation, `unpad=None` drops a batch's padding where no result that the caller sees can change.
     True always does, and leaves zeros at the padded positions. `graphs` replays small batches from CUDA graphs.
     `recompute="auto"` keeps as many activations as fit in memory, whatever checkpointing the model asks for.
+    `offload=None` keeps checkpointed blocks' inputs in host memory where the model asks for that, or where the batch
+    would not fit otherwise. True always does, and False never.
     """
     _check_model(model)
     recipe.check_name(precision)
@@ -45,12 +48,14 @@ def patch(
     for name, flag in (("fuse_loss", fuse_loss), ("quantize_small", quantize_small), ("graphs", graphs)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    if unpad is not None and not isinstance(unpad, bool):
-        raise TypeError(f"unpad must be None, True or False, got {unpad!r}")
+    for name, choice in (("unpad", unpad), ("offload", offload)):
+        if choice is not None and not isinstance(choice, bool):
+            raise TypeError(f"{name} must be None, True or False, got {choice!r}")
     if recompute is not None and not (isinstance(recompute, str) and recompute == "auto"):
         raise ValueError(f"recompute must be None or 'auto', got {recompute!r}")
     patterns = _patterns(model, skip)
-    survey.survey(model, state.Options(precision, fuse_loss, patterns, quantize_small, unpad, graphs, recompute))
+    options = state.Options(precision, fuse_loss, patterns, quantize_small, unpad, graphs, recompute, offload)
+    survey.survey(model, options)
     first_steps.start_over(model)
 
     states = [state.of(module) for module in model.modules()]

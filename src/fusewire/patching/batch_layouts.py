@@ -1,5 +1,6 @@
 """The layouts of one batch: from whatever each block is given to say which tokens belong together."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from fusewire.patching import unpadding
+from fusewire.patching.late_masks import Rule, made, rule_of
 from fusewire.patching.match.attentions import Masking, MaskKind
 from fusewire.patching.rewrite.packed import Padding
 from fusewire.patching.shared_prompts import SharedPrompts
@@ -99,6 +101,9 @@ class Layouts:
         (batch, length, _), mask = hidden.shape, masking.mask
         if mask is None:
             return self._of_full_rows(hidden, bool(masking.causal)), None
+        if (rule := rule_of(mask)) is not None and (ruled := self._by_rule(hidden, rule)) is not None:
+            return ruled, rule.is_real.flatten()
+        mask = made(mask)
         is_transformers = type(mask) is BlockMask and mask.mask_mod.__module__.startswith("transformers.")
         if masking.kind is MaskKind.FLEX and is_transformers and mask.shape[1:] == (1, length, length):
             mask = create_mask(mask.mask_mod, batch, 1, length, length, hidden.device)
@@ -106,7 +111,7 @@ class Layouts:
             return "its attention mask learns, or is not a square one", self.kept
         seen = None
         if self.why_padded is None or self.kept is not None:
-            is_added = masking.kind is not MaskKind.SDPA and type(masking.mask) is Tensor
+            is_added = masking.kind is not MaskKind.SDPA and isinstance(masking.mask, Tensor)
             found, seen = self._without_padding(hidden, mask, is_added)
             if self.why_padded is None and not isinstance(found, str):
                 return found, seen
@@ -114,6 +119,27 @@ class Layouts:
         if masking.kind is not MaskKind.SDPA:  # Only its own code knows what the padded positions then hold.
             return self.why_padded, seen  # type: ignore[return-value]
         return layouts.unchanged(batch, length, mask, bool(masking.causal)), seen
+
+    def _by_rule(self, hidden: Tensor, rule: Rule) -> Layout | None:
+        """None if the padding must stay, for which attention needs the mask after all."""
+        is_real, prompts = rule.is_real, None if self.why_padded else self.prompts
+        if is_real.shape != hidden.shape[:2]:
+            return None
+        ids = None
+        if not is_real.all():
+            if self.why_padded or _why_misplaced(is_real, self._padding):
+                return None
+            if isinstance(scored := None if self._scored is None else self._scored(hidden), str):
+                return None
+            parts = [x for x in (scored, None if prompts is None else prompts.ids) if x is not None]
+            found = list(torch.stack(parts).cpu()) if parts else []
+            if _why_needed(is_real, is_real if scored is None else found.pop(0) != 0):
+                return None
+            ids = found[0] if found else None
+        real = int(is_real.sum())
+        tokens = real if self.why_padded else self._rounded(hidden, real)
+        share = None if prompts is None else functools.partial(prompts.sharing, is_real, ids)
+        return layouts.of_sequences(is_real, rule.starts, True, rule.window, tokens, hidden.device, share)
 
     def _without_padding(self, hidden: Tensor, mask: Tensor, is_added: bool) -> tuple[Layout | str, Tensor | None]:
         if mask.is_floating_point() and ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():

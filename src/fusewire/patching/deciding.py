@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from fusewire.patching import state, unpadding
+from fusewire.patching import budgeting, state, unpadding
 from fusewire.patching.batch_layouts import Layouts, callers_mask, packing_positions
 from fusewire.patching.decision import NOT_NEEDED, Cause, Decision, Refusal
 from fusewire.patching.match import libraries, sharding
@@ -15,9 +14,9 @@ from fusewire.patching.rewrite.packed import Given, Traits, Whole
 from fusewire.patching.shared_prompts import SharedPrompts, Stack
 from fusewire.patching.stack_batch import Batch, is_plain_batch
 from fusewire.patching.stack_blocks import Planned
-from fusewire.plan import limits, recompute, segment
+from fusewire.plan import limits, segment
 from fusewire.plan.recompute import Level
-from fusewire.runtime import backends, memory
+from fusewire.runtime import backends
 
 
 class Lead(NamedTuple):
@@ -29,7 +28,8 @@ class Lead(NamedTuple):
     # The first block that can run whole, and what it is given.
     planned: Any
     given: Given
-    checkpointed: list[nn.Module]
+    wishes: budgeting.Wishes
+    history: budgeting.History
     # Why the padding must stay, if a trial has shown that.
     why_padded: str | None
     # Whether one loop of the owner's is proved to hand each block's result to the next, apart from its known breaks.
@@ -88,20 +88,20 @@ def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
         return Decision(Refusal(layout, cause if layout == why_read else Cause.OBSTACLE)), batch
     unpad = None if has_full_rows or layouts.why_padded is None else Refusal(layouts.why_padded, cause)
     graphs = graphs or unpad or (NOT_NEEDED if layout.real > most.replayed else None)
-    gains = lead.checkpointed or options.recompute or any(each.has_recurrence for each in traits)
+    gains = any(lead.wishes) or options.recompute or any(each.has_recurrence for each in traits)
     if layout.rows is None and graphs and not gains:
         return Decision(NOT_NEEDED, unpad, graphs), batch
     avoids_8_bits = not segment.mode.quantizes or (layout.real <= most.small and not options.quantize_small)
-    checkpointed = set(lead.checkpointed)
-    levels = [Level.ATTENTION if getattr(plan, "block", None) in checkpointed else Level.NOTHING for plan in lead.plans]
-    decision = Decision(None, unpad, graphs, layout.batch * layout.length, layout.real, avoids_8_bits, tuple(levels))
-    if options.recompute == "auto" and torch.is_grad_enabled():
+    decision = Decision(None, unpad, graphs, layout.batch * layout.length, layout.real, avoids_8_bits)
+
+    def bytes_kept() -> list[int] | None:
         prepared = batch.prepared(lead.planned, lead.given, Level.NOTHING, decision, [])
-        if any(each.mixers for each in traits):  # What those keep is not known.
-            decision = replace(decision, levels=(Level.ATTENTION,) * len(levels))
-        elif not isinstance(prepared, str):
-            decision = replace(decision, levels=_levels_that_fit(lead, prepared.block.stage.bytes_kept))
-    return decision, batch
+        return None if isinstance(prepared, str) else prepared.block.stage.bytes_kept
+
+    call = budgeting.Call(lead.owner, lead.plans, lead.planned, hidden, layout.tokens)
+    memory = budgeting.plan_for(call, lead.wishes, lead.history, bytes_kept)
+    graphs = graphs or (Refusal("a graph keeps its activations on the GPU") if memory.offloads else None)
+    return replace(decision, graphs=graphs, memory=memory), batch
 
 
 def _why_not_whole(lead: Lead, traits: set[Traits]) -> Refusal | None:
@@ -112,8 +112,9 @@ def _why_not_whole(lead: Lead, traits: set[Traits]) -> Refusal | None:
     if (cache := lead.given.cache) is None:
         return None
     # A checkpoint withholds the cache from its block. Only the later releases do not when there are no gradients.
-    withholds = [torch.is_grad_enabled() or libraries.checkpoints_in_call(type(b)) for b in lead.checkpointed[:1]]
-    if any(withholds) or not _is_fresh(cache):
+    first = lead.wishes.checkpointed[:1]
+    withholds = [torch.is_grad_enabled() or libraries.checkpoints_in_call(type(b)) for b in first]
+    if any(withholds) or not libraries.is_fresh_cache(cache):
         return Refusal("it is given a cache that is not a new, plain one")
     scoring = unpadding.current.scoring
     if any(each.skips_cache for each in traits) and not (scoring is not None and scoring.can_put_off_the_cache()):
@@ -141,33 +142,3 @@ def _why_launched(lead: Lead, options: state.Options) -> Refusal | None:
     if sharding.moves_weights(lead.planned.block):
         return Refusal("FSDP or ZeRO-3 moves the weights in every step")
     return None
-
-
-def _levels_that_fit(lead: Lead, bytes_kept: list[int]) -> tuple[Level, ...]:
-    hidden, scoring = lead.given.hidden, unpadding.current.scoring
-    gradients = _bytes_of_missing_gradients(lead.owner if scoring is None else scoring.model)
-    classes = getattr(lead.owner.config, "vocab_size", 0)
-    loss = recompute.loss_bytes(hidden.shape[0] * hidden.shape[1], hidden.shape[2], classes, scoring is not None)
-    # A block that runs as usual keeps all its activations, unless the model checkpoints it.
-    usual = 0 if lead.checkpointed else sum(isinstance(plan, Refusal) for plan in lead.plans)
-    free = memory.free_bytes(hidden.device) - gradients - loss - usual * bytes_kept[Level.NOTHING]
-    return tuple(recompute.levels_within(free, bytes_kept, len(lead.plans)))
-
-
-def _bytes_of_missing_gradients(model: nn.Module) -> int:
-    """A watched model has its layers listed, since walking it takes longer than a small batch's block."""
-    watcher = getattr(state.of(model), "fusions", {}).get("train")
-    parameters = model.parameters() if watcher is None else watcher.outline.parameters()
-    return sum({id(p): p.nbytes for p in parameters if p is not None and p.requires_grad and p.grad is None}.values())
-
-
-def _is_fresh(cache: Any) -> bool:
-    """The cache that a model makes for itself unless it is told `use_cache=False`."""
-    is_plain = type(cache).__name__ == "DynamicCache" and not cache.offloading
-    return is_plain and not any(map(_holds_tensors, cache.layers))
-
-
-def _holds_tensors(layer: Any) -> bool:
-    """A recurrent layer keeps its states in dictionaries."""
-    values = [item for value in vars(layer).values() for item in (value.values() if type(value) is dict else [value])]
-    return any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in values)

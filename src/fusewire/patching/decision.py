@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusewire.patching import versions
+from fusewire.plan.memory_plan import MemoryPlan
 from fusewire.plan.recompute import Level
 
 _RECOMPUTED = ("nothing", "their norms", "all but their attention", "everything")
@@ -41,8 +42,7 @@ class Decision:
     real: int = 0
     # Quantising the weights for a few tokens would take longer than it saves.
     avoids_8_bits: bool = False
-    # For each block.
-    levels: tuple[Level, ...] = ()
+    memory: MemoryPlan = field(default_factory=MemoryPlan)
 
 
 @dataclass
@@ -56,6 +56,8 @@ class Outcome:
     levels: Counter[Level | None] = field(default_factory=Counter)
     graphs: Counter[str] = field(default_factory=Counter)
     why_launched: str | None = None
+    # The blocks whose inputs went to host memory.
+    offloaded: int = 0
     # The children that ran their own code in the batch's shape, and whether packed sequences were kept apart unasked.
     mixers: dict[str, None] = field(default_factory=dict)
     stops_leaks: bool = False
@@ -102,4 +104,6 @@ class Outcome:
         recomputed = [f"{count} blocks recompute {_RECOMPUTED[level]}" for level, count in counts]
         if refusals and self.recomputes:
             recomputed.append(f"{len(self.refusals)} blocks checkpoint as the model asks: {refusals[0].reason}")
+        if self.offloaded:
+            recomputed.append(f"{self.offloaded} blocks offload their inputs to the host")
         return {"unpad": unpad, "graphs": graphs, "recompute": ", ".join(recomputed) or "nothing"}

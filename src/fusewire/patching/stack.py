@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fusewire.patching import generation, planned, state, unpadding
+from fusewire.patching import generation, late_masks, planned, state, unpadding
+from fusewire.patching.budgeting import History, Wishes
 from fusewire.patching.decision import Cause, Decision, Outcome, Refusal
 from fusewire.patching.generation.decoder import Resources
 from fusewire.patching.match import layers, libraries
 from fusewire.patching.match.source import forwarded_call
-from fusewire.patching.stack_blocks import Blocks
+from fusewire.patching.stack_blocks import Blocks, is_fused
 from fusewire.patching.stack_call import StackCall
 from fusewire.patching.state import Fusion
 from fusewire.plan import segment
@@ -32,7 +33,7 @@ _UNKNOWN_READER = Refusal("the loss is neither fused nor TRL's, so the caller ma
 
 class StackFusion(Fusion):
     def __init__(self, blocks: list[nn.Module]) -> None:
-        self.blocks, self.graphs, self.decoding = Blocks(blocks), Graphs(), Resources()
+        self.blocks, self.graphs, self.decoding, self.history = Blocks(blocks), Graphs(), Resources(), History()
         # The one thread whose call may use those. A lock would stay taken if Ctrl-C came just after it was.
         self._caller: dict[str, int] = {}
         # That of the call that a report describes.
@@ -57,7 +58,7 @@ class StackFusion(Fusion):
 
     def why_watched(self) -> str | None:
         """Why no block may run whole now, whatever its call."""
-        return _refusal([], state.Options(None, True, (), False))
+        return _why_watched()
 
     def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not module.training and not self._serves_evaluation(module, [*args, *kwargs.values()]):
@@ -69,9 +70,9 @@ class StackFusion(Fusion):
 
         def enter() -> None:
             is_alone = self._caller.setdefault("thread", thread) == thread
-            checkpointed = [b for b in self.blocks.modules if b.__dict__.get("gradient_checkpointing") and b.training]
-            reason = _refusal(checkpointed, state.of(module).options) if is_alone else "another thread is calling it"
-            calls.append(StackCall(module, self.blocks, self.graphs, checkpointed, reason, kwargs))
+            wishes, reason = _wishes_of(self.blocks.modules, state.of(module).options)
+            reason = (_why_watched() or reason) if is_alone else "another thread is calling it"
+            calls.append(StackCall(module, self.blocks, self.graphs, self.history, wishes, reason, kwargs))
             planned.current.stack, segment.mode.quantizes = calls[0], quantized and not generates
             calls[0].set_checkpoints(False)
 
@@ -86,7 +87,12 @@ class StackFusion(Fusion):
             if not is_nested and self._caller.get("thread") == thread:
                 self._caller.clear()
 
-        return scopes.between(enter, lambda: type(module).forward(module, *args, **kwargs), leave)
+        def work() -> Any:
+            may_run_whole = not calls[0].outcome.decision.whole and all(map(is_fused, self.blocks.modules))
+            forward = late_masks.forward_of(type(module)) if may_run_whole else type(module).forward
+            return forward(module, *args, **kwargs)
+
+        return scopes.between(enter, work, leave)
 
     def _serves_evaluation(self, module: nn.Module, arguments: list[Any]) -> bool:
         """A call for inference has neither a loss nor a known reader, and runs the model's own loop."""
@@ -98,9 +104,10 @@ class StackFusion(Fusion):
         return True
 
 
-def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:
-    """Why no block of this call may run whole, as far as that is known before the first."""
-    if needs_formula() or dispatch_modes() or saved_tensor_hooks(True) or layers.why_watched():
+def _why_watched() -> str | None:
+    """Why no block of any call may run whole now."""
+    has_hooks = (hooks := saved_tensor_hooks(True)) is not None and not libraries.moves_saved_tensors_to_host(hooks)
+    if needs_formula() or dispatch_modes() or has_hooks or layers.why_watched():
         return "a transform, a mode, a hook or a replaced function is watching every operation"
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         return "scaled_dot_product_attention has been replaced, as under context parallelism"
@@ -110,10 +117,18 @@ def _refusal(checkpointed: list[Any], options: state.Options) -> str | None:
         return "the step is being captured in a graph of the caller's"
     if not torch.backends.cuda.flash_sdp_enabled():
         return "FlashAttention has been switched off"
-    functions = {block._gradient_checkpointing_func for block in checkpointed if options.recompute is None}
-    if not all(map(_is_torchs_checkpoint, functions)):
-        return "the model checkpoints with a function or with settings of its own"
     return None
+
+
+def _wishes_of(blocks: list[Any], options: state.Options) -> tuple[Wishes, str | None]:
+    """What the model and its caller ask for, and why blocks that run whole cannot grant it."""
+    checkpointed = [block for block in blocks if vars(block).get("gradient_checkpointing") and block.training]
+    functions = {block._gradient_checkpointing_func for block in checkpointed}
+    offloads = any(libraries.is_offloaded_checkpoint(getattr(function, "func", None)) for function in functions)
+    wishes = Wishes(checkpointed, offloads, saved_tensor_hooks(True) is not None)
+    if options.recompute is None and not all(map(_is_torchs_checkpoint, functions)):
+        return wishes, "the model checkpoints with a function or with settings of its own"
+    return wishes, None
 
 
 def _is_torchs_checkpoint(function: Any) -> bool:
@@ -122,6 +137,8 @@ def _is_torchs_checkpoint(function: Any) -> bool:
         return not (function.args or function.keywords.keys() - {_REENTRANT}) and _is_torchs_checkpoint(function.func)
     if function is checkpoint or not isinstance(function, FunctionType):
         return function is checkpoint
+    if libraries.is_offloaded_checkpoint(function):
+        return _is_torchs_checkpoint(function.__globals__["checkpoint"])
     if (inner := libraries.checkpoint_behind(function)) is not None:
         return _is_torchs_checkpoint(inner)
     match forwarded_call(function):

@@ -8,10 +8,8 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from fusewire.patching.batch_layouts import Layouts
 from fusewire.patching.decision import Decision
-from fusewire.patching.match.attentions import MaskKind
 from fusewire.patching.rewrite.packed import Given, Whole
 from fusewire.patching.stack_blocks import Planned
-from fusewire.plan.attention_step import AttentionSettings
 from fusewire.plan.layout import Layout
 from fusewire.plan.program import Stage
 from fusewire.plan.recompute import Level
@@ -21,6 +19,7 @@ from fusewire.runtime import autocast, backends
 from fusewire.runtime.guards import PLAIN_TYPES
 
 _UNCHANGING = (type(None), bool, int, float, str, BlockMask)
+_LONGEST_MASKED = 2048
 
 
 class Prepared(NamedTuple):
@@ -69,13 +68,13 @@ class Batch:
         metas = x, *[Meta(t.shape, t.dtype, t.requires_grad and learns) for t in tables], *weights
         if planned.has_tensor_scalars:
             return "one of its settings, such as an adapter's scale, is a tensor"
-        key, own = (id(layout), level, metas, planned.own.scalars), planned.own
+        key, own = (id(layout), level, decision.memory.is_tight, metas, planned.own.scalars), planned.own
         if (last := self._stages.get(whole.program)) is None or last[0] != key:
             modes = backends.choose(hidden), autocast.active_dtype(hidden), hidden, not decision.avoids_8_bits, False
             call = Call(own.scalars, own.modules, *modes, layout, given.children)
-            if isinstance(found := _stage(whole, metas, call, level, given.masking.kind), str):
+            if isinstance(found := _stage(whole, metas, call, level), str):
                 return found
-            last = self._stages[whole.program] = key, *found
+            last = self._stages[whole.program] = key, found[0]._replace(is_tight=decision.memory.is_tight), found[1]
         stage = last[1]._replace(children=given.children) if given.children else last[1]
         block = Block(stage, tables, own.weights, [output.is_read for output in whole.outputs])
         return Prepared(planned, given, layout, block, last[2])
@@ -113,7 +112,13 @@ def _is_constant(value: Any) -> bool:
     return type(value) in _UNCHANGING or (type(value) is Tensor and not value.requires_grad)
 
 
-def _stage(whole: Whole, metas: Any, call: Call, level: Level, kind: MaskKind) -> tuple[Stage, bool] | str:
+def _wants_mask(layout: Layout, like: Tensor) -> bool:
+    """On a GPU one call over the batch's shape is the fastest for short rows. Long ones attend sequence by sequence."""
+    has_none = layout.mask is None and layout.rows is not None and not layout.has_plain_rows
+    return has_none and like.is_cuda and layout.length <= _LONGEST_MASKED
+
+
+def _stage(whole: Whole, metas: Any, call: Call, level: Level) -> tuple[Stage, bool] | str:
     """The stage, and whether it can be captured."""
     layout = call.layout
     assert layout is not None
@@ -123,11 +128,11 @@ def _stage(whole: Whole, metas: Any, call: Call, level: Level, kind: MaskKind) -
         return "its rotary tables learn"
     if any(tuple(bound.metas[r].shape) != rows.shape_for(layout.tokens) for r, rows in whole.rows.items()):
         return "a layer's width has changed"
-    attentions = [settings for _, settings in bound.steps if isinstance(settings, AttentionSettings)]
+    attentions = bound.attentions
     if all(attention.is_flat(layout) for attention in attentions):
         layout = layout._replace(mask=None)  # Backward would hold it for nothing.
     else:
-        layout = layout.with_mask() if kind is MaskKind.FLASH and layout.rows is not None else layout
+        layout = layout.with_mask() if _wants_mask(layout, call.like) else layout
         # Only a flat kernel's results can be kept on their own.
         level = Level.ATTENTION if level is Level.PRODUCTS else level
     bound = bound if layout.sharing is None else bound.for_shared_prompts

@@ -1,5 +1,6 @@
 """One call of a stack of blocks. Each block's call is recorded, and the last of a span runs them all."""
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import save_on_cpu
 
-from fusewire.patching import state, unpadding
+from fusewire.patching import late_masks, state, unpadding
+from fusewire.patching.budgeting import History, Wishes
 from fusewire.patching.deciding import Lead, decide
 from fusewire.patching.decision import Decision, Outcome, Refusal
 from fusewire.patching.match import libraries
@@ -18,10 +21,13 @@ from fusewire.patching.match.loop import loop_of
 from fusewire.patching.rewrite.packed import Given
 from fusewire.patching.stack_batch import Batch, Prepared
 from fusewire.patching.stack_blocks import Blocks, Planned, is_fused, is_unobserved
+from fusewire.plan.memory_plan import is_checkpointed
 from fusewire.plan.module_step import ReadsPadding
 from fusewire.plan.span import Span
-from fusewire.runtime import randomness
+from fusewire.runtime import offload, randomness
 from fusewire.runtime.graphs import Graphs
+from fusewire.runtime.internals import saved_tensor_hooks, without_saved_tensor_hooks
+from fusewire.runtime.offload import Offloader
 
 _NO_BLOCK = Refusal("no block came to run whole: each has code that is in no fused step, or is called in another way")
 
@@ -37,17 +43,30 @@ def _kinds_of(calls: list[_BlockCall]) -> Hashable:
     return torch.is_grad_enabled(), *[call.kind for call in calls]
 
 
+def _with_masks_made(call: _BlockCall) -> _BlockCall:
+    kwargs = {name: late_masks.made(value) for name, value in call.kwargs.items()}
+    return call._replace(args=tuple(map(late_masks.made, call.args)), kwargs=kwargs)
+
+
+def _given_to(planned: Planned, call: _BlockCall) -> Given:
+    """A child that mixes tokens with its own code may read the mask."""
+    call = _with_masks_made(call) if planned.whole.traits.mixers else call
+    return planned.whole.fetch_given(planned.block, call.args, call.kwargs)
+
+
 class StackCall:
     def __init__(
         self,
         owner: nn.Module,
         blocks: Blocks,
         graphs: Graphs,
-        checkpointed: list[Any],
+        history: History,
+        wishes: Wishes,
         refusal: str | None,
         keywords: dict[str, Any],
     ) -> None:
-        self._owner, self._blocks, self._graphs, self._checkpointed = owner, blocks, graphs, checkpointed
+        self._owner, self._blocks, self._graphs, self._history, self._wishes = owner, blocks, graphs, history, wishes
+        checkpointed, self._offloader = wishes.checkpointed, Offloader()
         self._options, self._modes = state.of(owner).options, unpadding.autograd_modes()
         self.places = {block: place for place, block in enumerate(blocks.modules)}
         decision = Decision(None, _NO_BLOCK) if refusal is None else Decision(Refusal(refusal), Refusal(refusal))
@@ -92,7 +111,7 @@ class StackCall:
             self._decide(calls)
         while True:
             span, refusal = self._span_of(calls)
-            outputs = span and self._outputs(span, may_capture=True)
+            outputs = span and without_saved_tensor_hooks(functools.partial(self._outputs, span, may_capture=True))
             if len(span) == self._in_a_row and self.outcome.graphs.keys() - {"launched"}:
                 self._blocks.note(_kinds_of(calls), [each.planned for each in span])
             result = self._finished(span, outputs) if span else self._as_usual(calls[0], refusal)
@@ -103,7 +122,7 @@ class StackCall:
 
     def _as_expected(self, calls: list[_BlockCall]) -> Any:
         """Replays the blocks as they were in the last calls, and checks that they still are while the GPU works."""
-        if (expected := self._blocks.expected(kinds := _kinds_of(calls))) is None:
+        if self._wishes.offloads_everything or (expected := self._blocks.expected(kinds := _kinds_of(calls))) is None:
             return None
         self._planned = {planned.block: planned for planned in expected}
         self._decide(calls)
@@ -147,20 +166,22 @@ class StackCall:
         known = [plan for plan in ready if plan.block in by_block] or ready
 
         def given_to(planned: Planned) -> Given:
-            return planned.whole.fetch_given(planned.block, *by_block.get(planned.block, first)[1:3])
+            return _given_to(planned, by_block.get(planned.block, first))
 
         if not ready and not any(isinstance(plan, Refusal) for plan in plans):
             plans = [_NO_BLOCK]
         planned, given = (known[0], given_to(known[0])) if known else (None, Given(None))
-        lead = Lead(self._owner, self._keywords, plans, planned, given, self._checkpointed, self._blocks.why_padded)
-        lead = lead._replace(is_one_loop=self._in_a_row == len(self._blocks.modules))
+        why_padded, is_one_loop = self._blocks.why_padded, self._in_a_row == len(self._blocks.modules)
+        lead = Lead(
+            self._owner, self._keywords, plans, planned, given, self._wishes, self._history, why_padded, is_one_loop
+        )
         try:
             self.outcome.decision, self._batch = decision, batch = decide(lead, self._options)
             # Binding tries a child that mixes tokens. That must happen before any padding is gone.
             for each in {
                 plan.plan.fits: plan for plan in known if plan.whole.traits.mixers and not decision.whole
             }.values():
-                batch.prepared(each, given_to(each), decision.levels[self.places[each.block]], decision, [])
+                batch.prepared(each, given_to(each), decision.memory.levels[self.places[each.block]], decision, [])
         except ReadsPadding as reason:
             self._blocks.why_padded = str(reason)
             if (scoring := unpadding.current.scoring) is not None:
@@ -185,12 +206,13 @@ class StackCall:
         assert self._batch is not None
         if planned.whole.traits.reads_shared and any(each.planned.whole.traits.writes_shared for each in span):
             return Refusal("it reads what a block of this span has yet to share")
-        given = planned.whole.fetch_given(call.block, call.args, call.kwargs)
+        given = _given_to(planned, call)
         if span and (given.hidden is not call.args[0] or span[-1].planned.whole.nones is not None):
             return Refusal("it does not take the last block's result as its hidden states")
         decision = self.outcome.decision
+        level = decision.memory.levels[self.places[call.block]]
         try:
-            found = self._batch.prepared(planned, given, decision.levels[self.places[call.block]], decision, span)
+            found = self._batch.prepared(planned, given, level, decision, span)
         except ReadsPadding as reason:
             raise RuntimeError(f"{reason}, which earlier blocks have dropped: pass unpad=False") from None
         return Refusal(found) if isinstance(found, str) else found
@@ -200,7 +222,8 @@ class StackCall:
         first, outcome, layout = prepared[0], self.outcome, prepared[0].layout
         if layout.sharing is not None and self._batch is not None:
             self._batch.check_shared_inputs(prepared, self.places[first.planned.block] in self._breaks)
-        span, outputs = Span([each.block for each in prepared], layout.packed(first.given.hidden)), None
+        offloader = self._offloader if outcome.decision.memory.offloads else None
+        span, outputs = Span([each.block for each in prepared], layout.packed(first.given.hidden), offloader), None
         if outcome.decision.graphs is None and all(each.can_be_captured for each in prepared):
             name = self.places[first.planned.block], len(prepared)
             replayed = span.replay(self._graphs, name, [each.planned.own.scalars for each in prepared], may_capture)
@@ -226,6 +249,7 @@ class StackCall:
         outcome.prompts = "" if self._batch.layouts.prompts is None else self._batch.layouts.prompts.described
         for each in prepared:
             outcome.levels[each.block.stage.level] += 1
+            outcome.offloaded += outcome.decision.memory.offloads and is_checkpointed(each.block.stage.level)
             state.of(each.planned.block).fusions["forward"].note_whole_call()
             if (whole := each.planned.whole).outputs:
                 exported = [layout.unpacked(next(remaining), output.axis) for output in whole.outputs]
@@ -239,10 +263,18 @@ class StackCall:
         return y if nones is None else (y, *[None] * nones)
 
     def _as_usual(self, call: _BlockCall, refusal: Refusal) -> Any:
-        block, args, kwargs, _ = call
         self.outcome.refusals.append(refusal)
         if self._batch is not None:
             self._batch.layouts.stop_sharing()
+        # Hooks of the caller's, or of a checkpoint around the block, stay in charge.
+        has_checkpoint = call.block in self._wishes.checkpointed and torch.is_grad_enabled()
+        offloads = self._options.offload and has_checkpoint and saved_tensor_hooks(True) is None
+        offloads = bool(offloads) and offload.can_offload(next(call.block.parameters()).device)
+        self.outcome.offloaded += offloads
+        with save_on_cpu(pin_memory=True) if offloads else contextlib.nullcontext():
+            return self._by_its_own_plan(*_with_masks_made(call)[:3])
+
+    def _by_its_own_plan(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A method, since a framework's checkpoint may look for the block in what it is given.
         run = MethodType(state.of(block).fusions["forward"].run_as_usual, block)
         if block not in self._suspended:

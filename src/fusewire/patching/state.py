@@ -28,6 +28,7 @@ class Options(NamedTuple):
     unpad: bool | None = None
     graphs: bool = True
     recompute: str | None = None
+    offload: bool | None = None
 
 
 class _Reporting(threading.local):

@@ -68,6 +68,13 @@ def _idle_options(step: Step) -> Iterator[str]:
         obstacles = (each for outcome in step.stacks.values() for each in (*outcome.obstacles, outcome.why_padded))
         cause = next(filter(None, obstacles), step.why_no_stacks).reason
         yield f'recompute="auto" had no effect: {cause}. Remove that cause, or leave the option out.'
+    # With "auto", a batch that fits has no checkpointed block.
+    has_offloaded = any(outcome.offloaded for outcome in step.stacks.values())
+    if options.offload and step.has_run and not has_offloaded and not options.recompute:
+        yield (
+            "offload=True had no effect: it moves the inputs of checkpointed blocks from a GPU to the host."
+            " Switch the model's gradient checkpointing on, or leave the option out."
+        )
     if step.in_8_bits and all(causes := list(step.in_8_bits.values())):
         yield f'precision="{options.precision}" had no effect: {causes[0]}. Change that, or leave the option out.'
     if options.quantize_small and options.precision is None:

@@ -34,6 +34,8 @@ class AttentionSettings(NamedTuple):
     has_own: bool
     # For q, k, v and the sinks.
     needs: list[bool]
+    heads: int
+    width: int
 
     def is_own(self, layout: Layout) -> bool:
         return self.has_own and layout.tiles is not None
@@ -41,6 +43,14 @@ class AttentionSettings(NamedTuple):
     def is_flat(self, layout: Layout) -> bool:
         """Whether a kernel takes the list of tokens as it is. Otherwise torch's attention gets the batch's shape."""
         return self.is_own(layout) or (self.has_flash and bool(layout.lengths))
+
+    def plain_bytes(self, layout: Layout) -> int:
+        """At most what torch's attention keeps: its tensors in the batch's shape, a mask, and any scores."""
+        if self.is_flat(layout):
+            return 0
+        pairs = layout.batch * layout.length**2
+        tensors = 4 * layout.batch * layout.length * self.heads * self.width + pairs * (layout.mask is not None)
+        return tensors * self.dtype.itemsize + 16 * self.heads * pairs * self.weighting.needs_scores
 
     def can_be_captured(self, layout: Layout, level: Level | None) -> bool:
         """A graph reads no mask, and cannot set the generator back to draw a mask again."""
@@ -116,7 +126,7 @@ class AttentionStep(Step):
         by_flash = suits_flash and has_flash(call.like, dtype, width)
         suits_own = v.shape[3] == width and not weighting.dropout and weighting.scale > 0
         by_own = suits_own and call.kernels().has_attention(call.like.get_device(), dtype, width, by_flash)
-        return AttentionSettings(dtype, weighting, by_flash, by_own, needs)
+        return AttentionSettings(dtype, weighting, by_flash, by_own, needs, heads, width)
 
     def _weighting(self, scalars: Sequence[Any], width: int, has_sinks: bool) -> Weighting:
         p, scale = scalars[self.dropout] or 0.0, scalars[self.scale]

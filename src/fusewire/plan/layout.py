@@ -56,6 +56,11 @@ class Layout(NamedTuple):
     def is_dropping(self) -> bool:
         return self.real < self.batch * self.length
 
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether each row of the batch is one whole sequence, without a window."""
+        return self.lengths[: self.batch] == (self.length,) * self.batch and self.window == (None, None)
+
     def packed(self, x: Tensor, axis: int = 1) -> Tensor:
         """From [batch, length, ...] to [1, tokens, ...]. The length may lie along another `axis`."""
         if axis != 1:

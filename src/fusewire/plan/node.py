@@ -14,6 +14,7 @@ from fusewire.plan import clock
 from fusewire.plan.program import Kept, Stage
 from fusewire.runtime import autocast, randomness, warmup
 from fusewire.runtime.guards import needs_reference_backward
+from fusewire.runtime.internals import without_saved_tensor_hooks
 from fusewire.runtime.tensors import Tensors, in_dtype, with_true_signs
 
 Chain = Sequence[Stage]
@@ -143,7 +144,9 @@ class FusedProgram(torch.autograd.Function):
             held = [value for stage, kept in stages for value in kept.values[: len(stage.bound.program.held)]]
             return None, *higher_order_gradients(ctx.chain, [x, *held], ctx.random_state, grads)
         del x
-        return None, *backward(ctx.chain, all_kept, with_true_signs(grads), last_use and not torch.is_grad_enabled())
+        given, last_use = with_true_signs(grads), last_use and not torch.is_grad_enabled()
+        # A trainer's hooks may still be on, and would take the small graphs of a second pass for a new forward.
+        return None, *without_saved_tensor_hooks(lambda: backward(ctx.chain, all_kept, given, last_use))
 
 
 # `Function.apply` only adds torch.func support, for which the model's own code runs.

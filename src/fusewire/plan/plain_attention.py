@@ -29,8 +29,7 @@ def goes_by_sequence(layout: Layout, weighting: Weighting, like: Tensor) -> bool
     """Whether to attend in one sequence after another. One call over the batch's shape suits a GPU better."""
     if not layout.lengths:
         return False
-    has_full_rows = layout.lengths[: layout.batch] == (layout.length,) * layout.batch and layout.window == (None, None)
-    return like.is_cpu or weighting.needs_scores or (layout.mask is None and not has_full_rows)
+    return like.is_cpu or weighting.needs_scores or (layout.mask is None and not layout.has_plain_rows)
 
 
 def attend(

@@ -11,6 +11,7 @@ from torch import Tensor
 from fusewire.kernels.four_bit import Format, FourBitMatrix
 from fusewire.kernels.operands import Operand
 from fusewire.kernels.torch.dropout import draw_seed
+from fusewire.ops import mlp_tiles
 from fusewire.ops.mlp import MLP
 from fusewire.ops.products import Input, Settings, refuse_higher_order, weights_of
 from fusewire.ops.projections import PROJECTIONS
@@ -238,6 +239,12 @@ class ProductStep(Step):
             values[self.seeds] = draw_seed(values[self.x].device, 2 * len(self.layers)).view(-1, 2)[:, :1]
         return values[self.seeds]
 
+    def _is_tiled(self, frame: Frame, settings: _Settings) -> bool:
+        """In a second pass, tiles cost two more products if a later step reads the MLP's output."""
+        if self.kind is None or not mlp_tiles.pay_for(math.prod(settings.input_shape[:-1])):
+            return False
+        return not frame.saves or frame.recomputes_to is self or (frame.recomputes_to is not None and frame.is_tight)
+
     def forward(self, frame: Frame, settings: _Settings) -> _Saved:
         values, products, is_last = frame.values, settings.products, frame.recomputes_to is self
         if is_last or not frame.saves:
@@ -255,7 +262,9 @@ class ProductStep(Step):
         # Our GEMM on a GPU adds it at almost no cost.
         residual = None if settings.has_four_bits else values[self.residual]
         targets, more = (self.outputs, ()) if residual is None else ((self.total,), (as_rows(residual),))
-        outputs, saved = self.operator.fwd(frame.backend, products, operand, weights, *more)
+        is_tiled = self._is_tiled(frame, settings)
+        fwd: Any = mlp_tiles.tiled_mlp_fwd if is_tiled else self.operator.fwd
+        outputs, saved = fwd(frame.backend, products, operand, weights, *more)
         for register, y, meta in zip(targets, outputs, settings.outputs, strict=True):
             # A view could not be changed in place by whoever reads it.
             y = y if y is None else y.resize_(meta.shape)
@@ -263,8 +272,9 @@ class ProductStep(Step):
         for register, low_rank in zip(self.low_ranks, saved.low_ranks(len(weights)), strict=True):
             values[register] = low_rank
         # Weights are in 4 bits where memory is short, and it is shortest in a block's backward.
-        drops_norms = frame.level is Level.NORMS or (frame.recomputes_to is not None and settings.has_four_bits)
-        keeps_input = settings.keeps_input and not (self.copies and drops_norms)
+        is_tight = frame.recomputes_to is not None and (frame.is_tight or settings.has_four_bits)
+        drops_norms = frame.level is Level.NORMS or is_tight
+        keeps_input = (settings.keeps_input or is_tiled) and not (self.copies and drops_norms)
         return _Saved(x if keeps_input else None, values[self.seeds], *saved)
 
     def backward(self, frame: Frame, settings: _Settings, saved: _Saved) -> None:
@@ -277,14 +287,16 @@ class ProductStep(Step):
             dx, *found = self._by_formula(frame, settings, saved.x, weights, dys)
         else:
             x: Input = saved.x
-            if x is None and settings.keeps_input:
+            is_tiled = self._is_tiled(frame, settings)
+            if x is None and (settings.keeps_input or is_tiled):
                 x = lambda: frame.values[self.x]().to(products.dtype)  # noqa: E731
-            if settings.casts_weights and products.need_input:
+            if settings.casts_weights and (products.need_input or is_tiled):
                 weights = cast_together(frame.backend, weights, products.dtype, False)
             if settings.casts_adapters and saved.seeds is None:  # The kernels that drop out cast by themselves.
                 weights = cast_adapters(frame.backend, weights, products.dtype)
             rows = [dy if dy is None else as_rows(dy) for dy in dys]
-            dx, *found = self.operator.bwd(frame.backend, products, x, weights, saved.of_operator, rows, frame.last_use)
+            bwd: Any = mlp_tiles.tiled_mlp_bwd if is_tiled else self.operator.bwd
+            dx, *found = bwd(frame.backend, products, x, weights, saved.of_operator, rows, frame.last_use)
             dx = dx if dx is None else dx.resize_(settings.input_shape)
         # The norm that wrote the input adds a second gradient of it on its way.
         frame.add_gradient(self.copies if self.copies and frame.grads[self.x] is not None else self.x, dx)

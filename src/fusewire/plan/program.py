@@ -12,6 +12,7 @@ from torch.nn.attention import current_flash_attention_impl
 
 from fusewire import kernels
 from fusewire.kernels import Backend
+from fusewire.plan.attention_step import AttentionSettings
 from fusewire.plan.layout import Layout
 from fusewire.plan.recompute import Level
 from fusewire.plan.sequence_step import SequenceStep
@@ -157,6 +158,10 @@ class Bound:
         return [self._bytes_in(kept[level]) + (inner if level <= Level.NORMS else 0) for level in Level]
 
     @functools.cached_property
+    def attentions(self) -> list[AttentionSettings]:
+        return [settings for _, settings in self.steps if isinstance(settings, AttentionSettings)]
+
+    @functools.cached_property
     def for_shared_prompts(self) -> "Bound":
         steps = [(SequenceStep(step) if step.sequences else step, settings) for step, settings in self.steps]
         return replace(self, steps=steps, rehearsed=set())
@@ -181,17 +186,23 @@ class Stage(NamedTuple):
     layout: Layout | None = None
     children: Children = ()
     memory: Any = None
+    is_tight: bool = False
 
     @property
     def bytes_kept(self) -> list[int]:
         """At each level. With shared prompts, the steps that mix tokens keep copies of their own, for every row."""
-        if self.layout is None or self.layout.sharing is None:
-            return self.bound.bytes_kept
-        pairs = zip(self.bound.bytes_kept, self.bound.bytes_in_sequences, strict=True)
-        return [kept + copied * self.layout.sharing.tokens // self.layout.tokens for kept, copied in pairs]
+        bound, layout = self.bound, self.layout
+        if layout is None:
+            return bound.bytes_kept
+        inner = sum(attention.plain_bytes(layout) for attention in bound.attentions)
+        kept = [nbytes + inner * (level <= Level.NORMS) for level, nbytes in enumerate(bound.bytes_kept)]
+        if layout.sharing is None:
+            return kept
+        pairs = zip(kept, bound.bytes_in_sequences, strict=True)
+        return [nbytes + copied * layout.sharing.tokens // layout.tokens for nbytes, copied in pairs]
 
     def _frame(self, backend: Backend, values: list[Any], level: Level | None) -> Frame:
-        return Frame(backend, values, self.layout, level, self.children, self.memory)
+        return Frame(backend, values, self.layout, level, self.children, self.memory, self.is_tight)
 
     def forward(self, tensors: Sequence[Any]) -> tuple[list[Any], Kept]:
         program = self.bound.program

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewire.plan import clock, node
+from fusewire.plan.memory_plan import is_checkpointed
 from fusewire.plan.program import Stage
 from fusewire.plan.recompute import Level
 from fusewire.plan.step import Meta
@@ -16,6 +17,7 @@ from fusewire.runtime.capture import Results
 from fusewire.runtime.graphs import Graphs, Lease, Request
 from fusewire.runtime.guards import needs_reference_backward
 from fusewire.runtime.internals import keeps_graph
+from fusewire.runtime.offload import Offloader
 from fusewire.runtime.tensors import Tensors, with_true_signs
 
 # One node for all blocks would deliver every gradient at once, which ends DDP's overlap and doubles their memory.
@@ -52,15 +54,15 @@ class Group(NamedTuple):
 class Span:
     """Its outputs are the last block's hidden states, and then whatever else the blocks hand on."""
 
-    def __init__(self, blocks: Sequence[Block], x: Tensor) -> None:
-        self._blocks, self._x, self.groups, nbytes = blocks, x, [Group([], [])], 0
+    def __init__(self, blocks: Sequence[Block], x: Tensor, offloader: Offloader | None = None) -> None:
+        self._blocks, self._x, self._offloader, self.groups, nbytes = blocks, x, offloader, [Group([], [])], 0
         for stage, tables, weights, _ in blocks:
             if stage.level not in stage.bound.rehearsed:
                 node.rehearse(stage, (x, *tables, *weights))
             # A child's own fusions take the node for a checkpoint, whose second pass must repeat one block.
             stands_alone = any(each.children for each in (stage, *self.groups[-1].chain[-1:]))
             is_full = nbytes and nbytes + stage.bound.gradient_bytes > _MOST_GRADIENT_BYTES
-            if self.groups[-1].chain and (is_full or stands_alone):
+            if self.groups[-1].chain and (is_full or stands_alone or offloader):
                 self.groups.append(Group([], []))
                 nbytes = 0
             nbytes += stage.bound.gradient_bytes
@@ -80,6 +82,8 @@ class Span:
         for chain, tensors in self.groups:
             x, *rest = node.run(chain, (x, *tensors))
             others += rest
+            if self._offloader is not None and is_checkpointed(chain[0].level) and x.grad_fn is not None:
+                self._offloader.add(x.grad_fn, tensors)
         return [x, *others]
 
     def replay(self, graphs: Graphs, name: Hashable, scalars: object, may_capture: bool) -> tuple[Any, str] | None:

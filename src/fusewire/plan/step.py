@@ -76,6 +76,8 @@ class Frame:
     children: Children = ()
     # In a step of generation, the block's `Memory` of the earlier tokens.
     memory: Any = None
+    # Whether backward spends some time to hold less at once.
+    is_tight: bool = False
     # In backward's own forward pass, the last step that has anything to compute.
     recomputes_to: "Step | None" = None
     grads: list[Any] = field(default_factory=list)

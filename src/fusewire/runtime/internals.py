@@ -73,6 +73,17 @@ def likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def without_saved_tensor_hooks(work: Callable[[], Any]) -> Any:
+    if (hooks := saved_tensor_hooks(True)) is None:
+        return work()
+    context = torch.autograd.graph.saved_tensors_hooks(*hooks)
+    context.__exit__()
+    try:
+        return without_saved_tensor_hooks(work)
+    finally:
+        context.__enter__()
+
+
 def needs_plain_operations() -> bool:
     """Whether `torch.func`, forward-mode autograd or `torch.jit.trace` is watching, which no kernel can serve."""
     return func_transforms_active() or getattr(forward_ad, "_current_level", 0) >= 0 or jit_tracing()

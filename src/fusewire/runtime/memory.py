@@ -1,20 +1,40 @@
 """How much memory a device has for this process."""
 
 import functools
-import os
+import math
 import time
+from pathlib import Path
 
+import psutil
 import torch
 
 _SECONDS = 2
+_LARGE_CACHE = 1 / 16
+_CONTAINER = Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: torch.device) -> float:
-    """The allocator's cache counts as free."""
+    """The allocator's cache counts as free, and so does the host's page cache."""
     if device.type != "cuda":
-        knows = hasattr(os, "sysconf") and "SC_AVPHYS_PAGES" in os.sysconf_names
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if knows else 0
+        return min(psutil.virtual_memory().available, _left_in_container())
     return capacity(device) - torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
+
+
+def _left_in_container() -> float:
+    """Past its limit the process is killed, however much the machine has."""
+    if not (_CONTAINER / "memory.max").exists() or (limit := (_CONTAINER / "memory.max").read_text().strip()) == "max":
+        return math.inf
+    counts = dict(line.split() for line in (_CONTAINER / "memory.stat").read_text().splitlines())
+    used = int((_CONTAINER / "memory.current").read_text())
+    return int(limit) - used + int(counts["active_file"]) + int(counts["inactive_file"])
+
+
+def drop_cache(device: torch.device) -> None:
+    """Only if it is large, since the driver takes long to give memory out again."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if idle > _LARGE_CACHE * capacity(device):
+            torch.cuda.empty_cache()
 
 
 def capacity(device: torch.device) -> float:

@@ -105,7 +105,7 @@ class LossFusion(Fusion):
             return "PEFT runs another copy of its head"
         for name, child in zip(self.path, (*between, head), strict=True):
             reason = layers.hindrance(child)
-            if reason not in (None, HEAD) and not (child is head and _has_only_sharding_hooks(head)):
+            if reason not in (None, HEAD) and not (child is head and _has_only_blind_hooks(head)):
                 return f"{name} {reason}"
         return None
 
@@ -236,8 +236,10 @@ def _kept(value: Any) -> Any:
     return value.clone() if type(value) is Tensor and value.ndim == 2 and not value.is_floating_point() else value
 
 
-def _has_only_sharding_hooks(head: nn.Module) -> bool:
-    return sharding.moves_weights(head) and not sharding.has_users_hooks(head) and not state.has_foreign_forward(head)
+def _has_only_blind_hooks(head: nn.Module) -> bool:
+    """Those that gather its weights or pause offloading, and do not look at the logits."""
+    has_any = sharding.moves_weights(head) or bool(head._forward_pre_hooks)
+    return has_any and not sharding.has_users_hooks(head) and not state.has_foreign_forward(head)
 
 
 def _settled(value: Any, later: Callable[[DeferredLogits], Any]) -> Any:

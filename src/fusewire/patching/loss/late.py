@@ -37,6 +37,16 @@ class LateTensor(Tensor):
     # Whether a wrapper has put a node or a hook of its own behind it, which its gradient must then pass.
     _is_linked: bool
 
+    @classmethod
+    def unlinked(
+        cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor, is_linked: bool = False
+    ) -> Any:
+        """One without a place in autograd's graph."""
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        tensor._compute, tensor._is_linked = compute, is_linked
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # It has no memory that C code could be given.
+        return tensor
+
     def value(self) -> Tensor:
         if self._is_linked and self.requires_grad:
             return _Link.apply([self._compute().detach()], lambda grad: [grad], self)
@@ -69,7 +79,7 @@ class LateTensor(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only C++ comes here, as when autograd makes a view of an input that a function has returned."""
         if function is torch.ops.aten.view.default and tuple(args[1]) == args[0].shape:
-            return _unlinked(args[0]._compute, args[0].shape, args[0], is_linked=True)
+            return cls.unlinked(args[0]._compute, args[0].shape, args[0], is_linked=True)
         args, kwargs = tree_map_only(LateTensor, lambda x: x._compute().detach(), (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -82,17 +92,10 @@ def late(
 ) -> LateTensor:
     """It has the dtype and the device of `like`. `gradients` gives those of the `inputs` from its own."""
     if torch.is_inference_mode_enabled():
-        return _unlinked(functools.cache(torch.inference_mode()(compute)), shape, like)  # type: ignore[return-value]
+        return LateTensor.unlinked(functools.cache(torch.inference_mode()(compute)), shape, like)
     enables_grad = torch.is_grad_enabled() or not forward_gradients_enabled()
     once = functools.cache(torch.inference_mode(False)(torch.set_grad_enabled(enables_grad)(compute)))
-    return _Link.apply([_unlinked(once, shape, like)], gradients, *inputs)
-
-
-def _unlinked(compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor, is_linked: bool = False) -> Tensor:
-    tensor = Tensor._make_wrapper_subclass(LateTensor, shape, dtype=like.dtype, device=like.device)
-    tensor._compute, tensor._is_linked = compute, is_linked
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # It has no memory that C code could be given.
-    return tensor
+    return _Link.apply([LateTensor.unlinked(once, shape, like)], gradients, *inputs)
 
 
 def _is_passing() -> bool:

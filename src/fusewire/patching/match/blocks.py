@@ -49,9 +49,14 @@ def kind_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallKind:
     given: Any = (*enumerate(args), *kwargs.items())
     hidden = args[0] if args else kwargs.get("hidden_states")
     return CallKind(
-        tuple([(key, value if value is None or type(value) is bool else type(value)) for key, value in given]),
+        tuple([(key, value if value is None or type(value) is bool else _type_of(value)) for key, value in given]),
         hidden.shape[2] if type(hidden) is Tensor and hidden.ndim == 3 and not hidden.is_nested else 0,
     )
+
+
+def _type_of(value: object) -> type:
+    """A late mask behaves as the tensor that it stands for."""
+    return Tensor if type(value).__name__ in ("_LateMask", "LateTensor") else type(value)
 
 
 class Refused(Exception):

@@ -194,6 +194,52 @@ def is_cache(kind: object) -> bool:
     )
 
 
+def is_fresh_cache(cache: Any) -> bool:
+    """The cache that a model makes for itself unless it is told `use_cache=False`."""
+    is_plain = type(cache).__name__ == "DynamicCache" and not cache.offloading
+    return is_plain and not any(map(_holds_tensors, cache.layers))
+
+
+def _holds_tensors(layer: Any) -> bool:
+    """A recurrent layer keeps its states in dictionaries."""
+    values = [item for value in vars(layer).values() for item in (value.values() if type(value) is dict else [value])]
+    return any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in values)
+
+
+def builds_plain_masks(builder: Any, attention: object) -> bool:
+    """Whether this builder, its helpers and the dense form that it gives this attention are transformers' own."""
+    if attention not in ("sdpa", "eager") or not _is_all_transformers(builder):
+        return False
+    function = inspect.unwrap(builder)
+    names = function.__globals__
+    helpers = [each for name in function.__code__.co_names if isinstance(each := names.get(name), FunctionType)]
+    form = names.get("ALL_MASK_ATTENTION_FUNCTIONS", {}).get(attention)
+    is_dense = _is(inspect.unwrap(form), "transformers", f"{attention}_mask")
+    return is_dense and all(map(_is_all_transformers, (form, *helpers)))
+
+
+def _is_all_transformers(function: Any) -> bool:
+    """With its wrappers."""
+    is_own = isinstance(function, FunctionType) and _is(function, "transformers", function.__code__.co_name)
+    return is_own and (not hasattr(function, "__wrapped__") or _is_all_transformers(function.__wrapped__))
+
+
+def moves_saved_tensors_to_host(hooks: tuple[Any, Any]) -> bool:
+    """The saved-tensor hooks of torch's `save_on_cpu`, and those of TRL's activation offloading."""
+    return _is(hooks[0], "torch", "pack_to_cpu") or _is(hooks[0], "trl", "pack_tensor")
+
+
+def only_pauses_offloading(hook: Any) -> bool:
+    """The two hooks with which TRL's activation offloading leaves a model's head out. They read no argument."""
+    return _is(hook, "trl", "<lambda>") and hook.__code__.co_freevars == ("noop_ctx",)
+
+
+def is_offloaded_checkpoint(function: Any) -> bool:
+    """transformers' own, which is torch's checkpoint under `save_on_cpu`."""
+    is_known = _is(function, "transformers", "checkpoint_func")
+    return is_known and function.__code__.co_names == ("save_on_cpu", "checkpoint")
+
+
 def asks_for_trls_head(keywords: dict[str, Any]) -> bool:
     return keywords.get("fused_lm_head") is True
 

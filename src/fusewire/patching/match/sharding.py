@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusewire.patching.match.libraries import only_pauses_offloading
+
 # The second only wraps functions of the first.
 _ZERO3_HOOKS = ("deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
 
@@ -53,6 +55,8 @@ def gathers_for_itself(module: nn.Module) -> bool:
 def has_users_hooks(module: nn.Module, is_harmless: Callable[[Any], object] | None = None) -> bool:
     """Whether it has any but harmless forward hooks, and those that gather and free its weights."""
     before, after = module._forward_pre_hooks, module._forward_hooks
+    if before and after:
+        before, after = ({n: h for n, h in each.items() if not only_pauses_offloading(h)} for each in (before, after))
     if after and is_harmless is not None:
         after = {number: hook for number, hook in after.items() if not is_harmless(hook)}
     tables = before, after, module._backward_hooks, module._backward_pre_hooks
