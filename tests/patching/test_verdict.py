@@ -141,7 +141,7 @@ def test_later_steps_are_not_looked_at(monkeypatch):
 
 def test_the_warning_comes_late_rather_than_wait_for_the_device(monkeypatch):
     model, answers = fw.patch(decoder()), iter([False, False, False, True, True])
-    monkeypatch.setattr(first_steps.Flag, "is_ready", lambda _: next(answers))
+    monkeypatch.setattr(first_steps.HostCopy, "is_ready", lambda _: next(answers))
     assert "padding was kept" in only_warning(model, by_logits, step=3, steps=5)
 
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+from fusewire.patching.loss import known_labels
 from fusewire.plan.sequence_step import SequenceStep
+from fusewire.runtime.host_copy import HostCopy
 from tests.stacks.trainer_runs import ARGUMENTS, assert_trains_alike, saved_model, texts
 from tests.support.families import EXPERTS
 
@@ -176,3 +178,26 @@ def test_grpo(lora, trainers):
     assert run.was_padded("prompt_mask", "completion_mask")
     assert run.dropped_padding(), run.reports[-1].last_step
     assert run.logs[-2]["kl"] > 0
+
+
+@pytest.mark.parametrize("method", ["DPO", pytest.param("SFT", marks=slow)])
+def test_its_head_picks_the_labelled_rows_without_counting_them_on_the_device(method, trainers, monkeypatch):
+    monkeypatch.setattr(known_labels, "waits_for_device", lambda labels: True)
+    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True, raising=False)  # Else it picks no rows.
+    with mock.patch.object(HostCopy, "get", autospec=True, side_effect=HostCopy.get) as get:
+        run = assert_trains_alike(trainers(method, COMPLETIONS if method == "SFT" else PREFERENCES, lora=TRAINERS_LORA))
+    assert run.dropped_padding()
+    assert sum(call.args[0]._copy.ndim == 2 for call in get.call_args_list) >= 2 * len(run.reports)
+
+
+def test_labels_that_change_after_the_host_has_seen_them(monkeypatch):
+    def head(labels):
+        mask = labels[:, 1:] != -100
+        picked = torch.arange(6).view(2, 3)[mask]
+        mask[0, 0] = False
+        return {"before": picked, "after": torch.arange(6).view(2, 3)[mask], "mask": mask}
+
+    monkeypatch.setattr(known_labels, "waits_for_device", lambda labels: True)
+    found = known_labels.call_with(head, {"labels": torch.tensor([[1, 1, -100, 1], [1, -100, -100, 1]])})
+    assert (found["before"].tolist(), found["after"].tolist()) == ([0, 2, 5], [2, 5])
+    assert {type(value) for value in found.values()} == {torch.Tensor}

@@ -154,6 +154,7 @@ _CHOICE = {
         "dpo[by the trainer]": _REAL,
         "dpo_computes_each_prompt_once[by the trainer]": _REAL,
         "grpo[None]": _REAL,
+        "its_head_*[DPO]": _REAL,
         "activation_offloading_*[SFT]": _REAL,
     },
     "stacks/test_trl_scoring.py": {"reward_modelling[full]": _REAL, "distillation[full]": _REAL},

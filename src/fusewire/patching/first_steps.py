@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fusewire.patching import report, state, verdict
 from fusewire.runtime import scopes
 from fusewire.runtime.devices import is_capturing
-from fusewire.runtime.flags import Flag
 from fusewire.runtime.guards import needs_formula
+from fusewire.runtime.host_copy import HostCopy
 from fusewire.runtime.internals import current_backward, dispatch_modes
 
 # Each is given the verdict of the last step that is looked at.
@@ -21,10 +21,10 @@ listeners: set[Callable[[list[str]], object]] = set()
 _STEPS = 2
 
 
-def _is_full(mask: Any) -> Flag:
+def _is_full(mask: Any) -> HostCopy:
     """Whether a mask hides no position."""
     is_plain = type(mask) is Tensor and mask.ndim == 2 and (mask.is_cuda or mask.is_cpu)
-    return Flag(mask.all() if is_plain else torch.ones((), dtype=torch.bool, device="cpu"))
+    return HostCopy(mask.all() if is_plain else torch.ones((), dtype=torch.bool, device="cpu"))
 
 
 class _Review:
@@ -32,7 +32,7 @@ class _Review:
 
     def __init__(self) -> None:
         self.steps_left, self.is_in_a_call, self._has_warned = _STEPS, False, False
-        self.waiting: list[tuple[verdict.Step, Flag]] = []
+        self.waiting: list[tuple[verdict.Step, HostCopy]] = []
 
     def run(self, model: nn.Module, mask: Any, call: Callable[[], Any]) -> Any:
         is_full = _is_full(mask if self.steps_left else None)
@@ -43,7 +43,7 @@ class _Review:
                 self.waiting.append((step, is_full))
         while self.waiting and self.waiting[0][1].is_ready():
             step, is_full = self.waiting.pop(0)
-            self._tell(step, not is_full)
+            self._tell(step, not is_full.get())
         return outputs
 
     def _tell(self, step: verdict.Step, is_padded: bool) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from fusewire.patching import experts, first_steps, generation, loss, quantizing, rewrite, state, unpadding
-from fusewire.patching.loss import distillation, rewards
+from fusewire.patching.loss import distillation, known_labels, rewards
 from fusewire.patching.match import layers, libraries, norms, sharding
 from fusewire.patching.match.experts import may_be_one as may_be_experts
 from fusewire.patching.planned import BlockFusion, PlanFusion, is_worth_running
@@ -216,6 +216,8 @@ class _Watcher(Fusion):
         scoring = None
         if model is not None and libraries.scores_labelled_rows(model, kwargs):
             scoring = unpadding.Scoring(model, kwargs.get("labels"), kwargs, unpadding.autograd_modes())
+            if model is module and libraries.asks_for_trls_head(kwargs):
+                call = functools.partial(known_labels.call_with, functools.partial(call.func, *call.args), kwargs)
         elif unpadding.current.scoring is None and isinstance(state.of(module).fusions.get("forward"), StackFusion):
             scoring = distillation.scoring(kwargs)
         if scoring is not None:

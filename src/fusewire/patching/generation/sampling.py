@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewire.patching.match import libraries
 from fusewire.runtime import randomness
-from fusewire.runtime.flags import Flag
+from fusewire.runtime.host_copy import HostCopy
 
 # These call the user's own function, or the model.
 _CALLING = ("PrefixConstrainedLogitsProcessor", "UnbatchedClassifierFreeGuidanceLogitsProcessor")
@@ -65,12 +65,12 @@ class _LateStopCheck:
     def __init__(self, most_length: int) -> None:
         self._most_length, self._steps_too_many = most_length, 0
         # After the last step: whether any row went on, and the generator's state.
-        self._last: tuple[Flag, Tensor] | None = None
+        self._last: tuple[HostCopy, Tensor] | None = None
 
     def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
         generator, last = randomness.generator_of(tokens), self._last
-        self._last = Flag(unfinished.any()), generator.get_state()
-        if last is not None and not last[0]:
+        self._last = HostCopy(unfinished.any()), generator.get_state()
+        if last is not None and not last[0].get():
             generator.set_state(last[1])
             self._steps_too_many = 1
         return self._steps_too_many > 0 or length >= self._most_length
