@@ -2,6 +2,9 @@ import gc
 import inspect
 import os
 
+# With AMX, torch's bfloat16 products read past the end of a strided row, where tests put NaN. Eager code does so too.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
+
 import torch
 
 # Triton reads this when it is imported, so it comes before the other imports.

@@ -1,4 +1,4 @@
-"""What later releases must keep: the public names and signatures, and everything that users have saved."""
+"""What later releases keep: everything that users have saved, and the names that the manual shows."""
 
 import inspect
 import json
@@ -33,7 +33,7 @@ def public_surface():
 
 
 def test_public_names_signatures_and_flags():
-    """A new name, keyword or flag is added to the fixture. Nothing in it may go or change."""
+    """A new name, keyword or flag joins the fixture. One may go only if users gain, with a step in the changelog."""
     assert public_surface() == json.loads((FIXTURES / "public_surface.json").read_text())
 
 

@@ -1,6 +1,7 @@
 """How time and memory grow with a row's length, and the longest row that fits a small GPU beside Unsloth's."""
 
 import argparse
+import concurrent.futures
 import dataclasses
 import random
 import statistics
@@ -62,9 +63,10 @@ def longest_rows() -> list[dict[str, Any]]:
     recipe = dataclasses.replace(recipe, config=config, four_bit=True, trainer=True, lora_dropout=0.0, **counts)
     comparison = runners.Comparison(recipe, PaddedBatches(rows, rows[:1], 1), DEVICE, {OFFLOADING: None})
     found, contenders = [], [OFFLOADING, unsloth_peer.NAME]
-    with runners.runners(comparison, contenders) as run:
-        for contender in contenders:
-            if (result := run(contender, lambda loss: None))["status"] != "ok":
+    with runners.runners(comparison, contenders) as run, concurrent.futures.ThreadPoolExecutor() as threads:
+        ended = threads.map(lambda contender: run(contender, lambda loss: None), contenders)  # Nothing is timed.
+        for contender, result in zip(contenders, ended, strict=True):
+            if result["status"] != "ok":
                 raise RuntimeError(f"{contender}: {result}")
             peaks = result["update_peak_bytes"][1:]
             slope, base = statistics.linear_regression(_FITTED_LENGTHS[1:], peaks)

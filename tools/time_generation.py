@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -56,7 +57,7 @@ class Rollouts(NamedTuple):
         return (torch.cat(sampled, 1) - trained).abs()
 
 
-def prepared(recipe: Recipe) -> tuple[Rollouts, Rollouts]:
+def both_sides(recipe: Recipe) -> tuple[Rollouts, Rollouts]:
     """Patched and unpatched, with adapters that are not zero."""
     models.quieten()
     plain: Any = models.with_adapters(models.build(recipe, DEVICE), recipe)
@@ -113,9 +114,14 @@ def step_times(ours: Rollouts, tokens: int) -> dict[str, float]:
     return {"generate": 1e3 * whole, "step": step, "floor": floor, "step over floor": step / floor}
 
 
+def prepared(preset: str) -> Callable[[], list[dict[str, float]]]:
+    """Compiles and compares. The result does the timing."""
+    ours, plain = both_sides(PRESETS[preset])
+    found = gaps(ours, plain)
+    return lambda: [step_times(ours, PRESETS[preset].answer_length), found]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=[name for name, recipe in PRESETS.items() if recipe.method == "GRPO"])
-    chosen = PRESETS[parser.parse_args().preset]
-    both = prepared(chosen)
-    print(gaps(*both), step_times(both[0], chosen.answer_length), sep="\n")
+    print(*prepared(parser.parse_args().preset)(), sep="\n")

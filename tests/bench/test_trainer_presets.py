@@ -41,6 +41,7 @@ FAMILIES = {
     },
     "experts-lora": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
+FAMILIES["grpo-hybrid"] = FAMILIES["hybrid"]
 NAMES = [name for name, recipe in PRESETS.items() if recipe.trainer]
 
 
@@ -87,7 +88,7 @@ def embedded(monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow(when=lambda name: name in ("hybrid", "gemma"))
+@pytest.mark.slow(when=lambda name: name in ("hybrid", "gemma", "grpo-hybrid"))
 def test_ours_learns_what_eager_does(name):
     eager, ours = train(tiny(name)), train(tiny(name), "fusewire")
     assert len(ours["losses"]) == len(ours["update_ms"]) == 2

@@ -150,12 +150,12 @@ def test_looking_at_the_mask_does_not_wait_for_the_gpu():
     mask = padding.batch(device="cuda")["attention_mask"]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        check = first_steps._PaddingCheck(mask)
+        check = first_steps._is_full(mask)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert check.is_ready()
-    assert check.has_padding()
+    assert not check.get()
 
 
 def test_a_listener_gets_the_verdict_once(monkeypatch):

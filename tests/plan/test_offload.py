@@ -12,6 +12,7 @@ from torch.autograd.graph import save_on_cpu
 
 import fusewire as fw
 from fusewire.ops import mlp_tiles
+from fusewire.plan import plain_attention
 from fusewire.runtime import memory, offload
 from tests.support import families, models, padding
 from tests.support.padding import assert_same_step, did, twins
@@ -50,6 +51,14 @@ def test_the_unpatched_gradients(family, monkeypatch):
     assert_same_step(patched, plain, batch())
     assert did(patched, "recompute") == OFFLOADED
     assert did(patched, "unpad").startswith("dropped")
+
+
+def test_long_full_rows_attend_with_half_of_the_heads_at_a_time(monkeypatch):
+    monkeypatch.setattr(plain_attention, "_LEAST_HALVED", 16)
+    patched, plain = twins(decoder(num_attention_heads=4, num_key_value_heads=2), DEVICE, offload=True, graphs=False)
+    with mock.patch.object(plain_attention, "attend_in_halves", side_effect=plain_attention.attend_in_halves) as halves:
+        assert_same_step(patched, plain, padding.of_lengths(20, 20, device=DEVICE))
+    assert halves.call_count == LAYERS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

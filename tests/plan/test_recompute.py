@@ -194,7 +194,7 @@ def test_auto_fits_wherever_checkpointing_does_with_two_passes_and_an_optimizer(
             optimizer.step()
             optimizer.zero_grad()
 
-    fw.patch(model, offload=False)
+    fw.patch(model, offload=False, graphs=False)  # What a graph holds does not count as allocated.
     train()
     with memory_limit(2**35):
         torch.cuda.reset_peak_memory_stats()

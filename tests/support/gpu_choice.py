@@ -100,6 +100,7 @@ _CHOICE = {
     "plan/test_offload.py": {
         "the_unpatched_gradients[llama]": _REAL,
         "with_dropout_*": _TO_86,
+        "long_full_rows_*": _REAL,
         "each_input_*": _REAL,
         "save_on_cpu_*[None-*]": _REAL,
         "transformers_offloaded_*": _REAL,

@@ -12,7 +12,7 @@ from fusewire.patching.stack_blocks import Planned
 from fusewire.plan import clock, memory_plan
 from fusewire.plan.memory_plan import Budget, MemoryPlan
 from fusewire.plan.recompute import Level
-from fusewire.runtime import memory, offload
+from fusewire.runtime import graphs, memory, offload
 
 # Inputs that take less than this share of a GPU's memory are not worth a look at whether they fit.
 _NEGLIGIBLE = 1 / 128
@@ -101,7 +101,8 @@ def _budget(call: Call, kept: list[int], is_checkpointed: bool, history: History
     first = max(call.planned.whole.multiplications, 1)
     sizes = [max(plan.whole.multiplications / first, 1) if isinstance(plan, Planned) else 1 for plan in call.plans]
     by_block = [[size * nbytes for nbytes in kept[: Level.ATTENTION]] + kept[Level.ATTENTION :] for size in sizes]
-    return Budget(memory.free_bytes(call.hidden.device), by_block, missing + loss + usual, states * (not has_updated))
+    free = memory.free_bytes(call.hidden.device) - graphs.leased_bytes(call.hidden.device, clock.step())
+    return Budget(free, by_block, missing + loss + usual, states * (not has_updated))
 
 
 def _trained_parameters(model: nn.Module) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, current_flash_attention_impl, sdpa_ke
 from fusewire.kernels.attention import ScoreRule
 from fusewire.plan import plain_attention
 from fusewire.plan.layout import Layout
-from fusewire.plan.plain_attention import Weighting, goes_by_sequence
+from fusewire.plan.plain_attention import Weighting, goes_by_sequence, pays_in_halves
 from fusewire.plan.recompute import Level
 from fusewire.plan.step import Call, Frame, Meta, Misfit, Step, needs_grad
 from fusewire.runtime import capture, devices, randomness
@@ -166,7 +166,10 @@ class AttentionStep(Step):
         if draws and frame.level is not None and not frame.saves:
             frame.values[self.random_state] = randomness.generator_of(q).get_state()
         with randomness.drawing_from(earlier, q), capture.drawing(draws), torch.enable_grad():
-            y = plain_attention.attend((q, k, v), sinks, layout, by_sequence, settings.weighting)
+            if frame.is_tight and frame.saves and not by_sequence and pays_in_halves(k, layout, settings.weighting):
+                y = plain_attention.attend_in_halves((q, k, v), layout, settings.weighting)
+            else:
+                y = plain_attention.attend((q, k, v), sinks, layout, by_sequence, settings.weighting)
         frame.values[self.outputs[0]] = y.detach() if by_sequence else layout.packed(y.detach())
         return _Saved(q, k, v, sinks, y)
 

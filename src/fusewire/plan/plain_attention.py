@@ -10,6 +10,9 @@ from torch import Tensor
 from fusewire.plan.layout import Layout
 from fusewire.runtime.tensors import widened
 
+# From this length on, half of the heads fill a GPU.
+_LEAST_HALVED = 16384
+
 
 class Weighting(NamedTuple):
     """How the products of queries and keys become weights."""
@@ -44,6 +47,18 @@ def attend(
         mask = None if band is None else band[:length, :length]
         results.append(_attend(each, sinks, mask, layout.causal, weighting))
     return torch.cat(results, 1)
+
+
+def attend_in_halves(inputs: Sequence[Tensor], layout: Layout, weighting: Weighting) -> Tensor:
+    """Half of the heads at a time. That halves the scratch of cuDNN's backward, which is four times the queries."""
+    halves = zip(*[x.chunk(2, 2) for x in inputs], strict=True)
+    return torch.cat([_attend(half, None, layout.mask, layout.causal, weighting) for half in halves], 2)
+
+
+def pays_in_halves(k: Tensor, layout: Layout, weighting: Weighting) -> bool:
+    """Dropout would draw other masks."""
+    has_room = layout.length >= _LEAST_HALVED and k.shape[2] % 2 == 0
+    return has_room and layout.mask is None and not (weighting.dropout or weighting.needs_scores)
 
 
 def _band(length: int, window: tuple[int | None, int | None], device: torch.device) -> Tensor:

@@ -228,14 +228,22 @@ class Graphs:
             arena.empty()
 
 
+def leased_bytes(device: torch.device, step: int) -> int:
+    """What replayed passes hold until their backward. torch counts it as cached, and not as allocated."""
+    arenas = [arena for graphs in list(_every) for arena in list(graphs._arenas.values()) if arena.is_taken(step)]
+    return sum(pool.nbytes for arena in arenas if (pool := arena.pool) is not None and pool.device == device)
+
+
+_every: weakref.WeakSet[Graphs] = weakref.WeakSet()
+
+
 @functools.cache
 def _all_graphs() -> weakref.WeakSet[Graphs]:
     """Any allocation that fails releases them all, so that the caller's next try has their memory."""
-    every: weakref.WeakSet[Graphs] = weakref.WeakSet()
 
     def release(*failure: int) -> None:
-        for graphs in () if _capturing else every:
+        for graphs in () if _capturing else _every:
             graphs.release()
 
     torch._C._cuda_attach_out_of_memory_observer(release)  # type: ignore[attr-defined]
-    return every
+    return _every

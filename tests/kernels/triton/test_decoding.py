@@ -50,14 +50,16 @@ def random(triton_backend, dtype):
 
 @dtypes
 @pytest.mark.parametrize(("rows", "activation"), [(1, None), (70, None), (5, "silu"), (33, "gelu_tanh")])
-def test_thin_products(rows, activation, random, triton_backend):
+def test_thin_products(rows, activation, random, triton_backend, monkeypatch):
+    monkeypatch.setattr("fusewire.kernels.triton.decoding.products._PROGRAMS_PER_PROCESSOR", 8)  # For several parts.
+
     def layer(outputs, rank, has_bias):
         adapter = [
-            random(*shape, dtype=torch.float32) / 9 if rank else None for shape in ((rank, 300), (outputs, rank))
+            random(*shape, dtype=torch.float32) / 13 if rank else None for shape in ((rank, 1100), (outputs, rank))
         ]
-        return ThinLayer(random(outputs, 300) / 17, random(outputs) if has_bias else None, *adapter, 1.5)
+        return ThinLayer(random(outputs, 1100) / 33, random(outputs) if has_bias else None, *adapter, 1.5)
 
-    x = random(rows, 300)
+    x = random(rows, 1100)
     if activation is not None:
         layers = [layer(100, 4, False), layer(100, 0, True)][: 1 + (activation == "silu")]
         check(triton_backend, "thin_products", x, layers, activation, None)

@@ -25,7 +25,7 @@ _MOST_ROWS = 64
 # The outputs in a tile of the first launch, which hold any adapter's rank, and in one of the second.
 _TILE, _FINISHED = tl.constexpr(64), tl.constexpr(32)
 # From a sweep on an H200, with 32 rows and adapters in float32.
-_DEPTH, _STAGES, _PROGRAMS_PER_PROCESSOR, _MOST_PARTS = 128, 3, 2, 8
+_DEPTH, _STAGES, _PROGRAMS_PER_PROCESSOR, _MOST_PARTS, _LEAST_STEPS = 128, 3, 2, 8, 4
 _NO_LAYER = None, None, None, None
 
 
@@ -140,6 +140,7 @@ def _added_up(sums_ptr, COUNT: tl.constexpr, C: tl.constexpr):
 
 @triton.jit
 def _layer(sums_ptr, bias_ptr, b_ptr, scale, first, OUTPUTS, RANK, DTYPE: tl.constexpr, C: tl.constexpr):
+    """It rounds where training does, so that a token is trained on with the probability that it was sampled with."""
     output = first + tl.arange(0, _FINISHED)[:, None]
     own_ptr = sums_ptr + (first // _TILE * C.parts * _TILE + first % _TILE) * C.rows
     if b_ptr is None:
@@ -149,9 +150,12 @@ def _layer(sums_ptr, bias_ptr, b_ptr, scale, first, OUTPUTS, RANK, DTYPE: tl.con
         b = tl.load(b_ptr + output * RANK + low, (output < OUTPUTS) & (low < RANK), 0.0)
         total = _added_up(own_ptr + C.parts * C.rows * _TILE, _FINISHED, C)
         low_rank = _added_up(sums_ptr, C.padded_rank, C)
-        total = tl.dot(b.to(DTYPE), (low_rank * scale).to(DTYPE), total, input_precision="ieee")
+        share = tl.dot(b.to(DTYPE), (low_rank * scale).to(DTYPE), input_precision="ieee")
+        total += share if C.has_activation else share.to(DTYPE).to(tl.float32)
     if bias_ptr is not None:
         total += tl.load(bias_ptr + output, output < OUTPUTS, 0.0).to(tl.float32)
+    if b_ptr is not None:
+        total = total if C.has_activation else total.to(DTYPE).to(tl.float32)
     return total
 
 
@@ -220,7 +224,7 @@ def _plan(
     while depth > 16 and (_STAGES + 1) * depth * (rows * itemsizes[0] + _TILE.value * itemsizes[1]) > gpu.shared_memory:
         depth //= 2
     tiles, steps = sum(map(_tiles, sizes[:3], sizes[3:])), -(-inputs // depth)
-    parts = min(max(_PROGRAMS_PER_PROCESSOR * gpu.processors // tiles, 1), _MOST_PARTS)
+    parts = max(min(_PROGRAMS_PER_PROCESSOR * gpu.processors // tiles, steps // _LEAST_STEPS, _MOST_PARTS), 1)
     parts = -(-steps // -(-steps // parts))  # None is left empty.
     config = _Config(inputs, *sizes, activation, rows, depth, parts)  # type: ignore[arg-type,call-arg]
     sums = follower(gpu, thin_sums, config, num_warps=4, num_stages=_STAGES)
