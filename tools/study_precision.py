@@ -79,8 +79,14 @@ def train(recipe: Recipe, run: Run, seed: int, device: torch.device) -> dict[str
     return {"held_out_loss": loss, "layers_in_8_bits": layers, "device": machine.describe(device)["device"]}
 
 
+def _described(recipe: Recipe) -> str:
+    """Without its defaults, so that a study still resumes once recipes have gained a field."""
+    given = (field.name for field in dataclasses.fields(recipe) if getattr(recipe, field.name) != field.default)
+    return ", ".join(f"{name}={getattr(recipe, name)!r}" for name in given)
+
+
 def study(path: Path, settings: dict[str, Recipe], seeds: int, device: torch.device, pool: Any) -> dict[str, Any]:
-    described = {name: repr(recipe) for name, recipe in settings.items()}
+    described = {name: _described(recipe) for name, recipe in settings.items()}
     results = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {"settings": described, "runs": []}
     if results["settings"] != described:
         raise SystemExit(f"{path} holds a study with other settings: name another file")
