@@ -19,8 +19,9 @@ PAGE = """# Results
 <!-- Written by `make docs` from the files in results/. -->
 
 This page has whole training steps, a summary of the single operators, and the cases where a peer wins.
-[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio is from one run. The
-other fine-tuning jobs on a 16-bit base are in [fine-tuning.md](fine-tuning.md#speed).
+[benchmarks.md](benchmarks.md) describes the models, the peers and the method. Every ratio is from one run.
+[Generation](generation.md#speed), [long rows](long-rows.md#speed-and-memory) and
+[learning in 8 bits](precision.md#how-well-they-learn) have their other figures on their own pages.
 
 All other rows are in `results/`, which has a file for each [machine](#machines): every shape with its error and its
 floor, every peer's time, and each step's time by kind of kernel. To read one:
@@ -53,16 +54,6 @@ torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model w
 [too small for 8 bits](precision.md#when-8-bits-pay), such as `gpt2`, has no line here.
 
 In 8 bits `bert-large` waited for the host. In `"fp8-all"` its kernels take 122 ms, where the compiled peer's take 165.
-
-## Learning in 8 bits
-
-{learning}
-This is a 71M Llama, from `fusewire compare learning` with each `--precision`, and with `--seed 1`. Each run is compared
-with a bfloat16 run of its own. Those differ although they share a seed, since they do not repeat bit for bit. The runs
-shared a GPU, so ignore their times in the result file. [A paired study](precision.md#how-well-they-learn) resolves
-smaller differences.
-
-{learning_plots}
 
 ## Operators
 
@@ -148,9 +139,8 @@ def markdown(title: str, lines: list[dict[str, str]]) -> str:
 
 
 def training(machines: Machines) -> list[tuple[str, Row]]:
-    """The training runs whose times count."""
     every = ((machine, row) for machine, rows in machines.items() for row in rows)
-    return [(machine, row) for machine, row in every if row["kind"] == "training" and row["model"] != "learning"]
+    return [(machine, row) for machine, row in every if row["kind"] == "training"]
 
 
 def full_batches(machines: Machines) -> list[tuple[str, Row]]:
@@ -242,7 +232,7 @@ def job_table(machine: str, row: Row) -> str:
         {
             "run": name,
             "steady, ms": figure(run["step_ms"]),
-            "spread": f"{run['spread']:.1%}",
+            "spread": f"{run['spread']:.1%}" if run["spread"] is not None else "",
             "over the fastest peer": f"{speed_ups[name]:.2f}×" if name in speed_ups else "",
             "first pass, ms": over_steady(run, "first_pass_ms"),
             "new batches, ms": over_steady(run, "new_batches_ms"),
@@ -268,26 +258,6 @@ def fine_tuning(machines: Machines) -> tuple[str, dict[str, str]]:
             files[f"plots/{machine}-fine-tuning.svg"] = plots.bars(title, values) + "\n"
     links = "\n".join(f"![Speed over the fastest peer]({file})" for file in files)
     return FINE_TUNING.format(plots=links, tables="\n".join(tables)) if tables else "", files
-
-
-def learning(rows: list[Row]) -> tuple[str, str]:
-    """A table and a plot of the `learning` preset, each precision beside the bfloat16 run of its own comparison."""
-    first = rows[0]["contenders"]["eager"]
-    pairs = {}
-    for row in rows:
-        eager = row["contenders"]["eager"]
-        if row["precision"]:
-            pairs |= {str(figures.precision_of(row, name)): (run, eager) for name, run in figures.finished(row).items()}
-        else:
-            pairs["bfloat16, another seed"] = eager, first
-    lines = []
-    for name, (run, eager) in pairs.items():
-        loss, base = run["held_out_loss"], eager["held_out_loss"]
-        lines.append([name, str(run["layers_in_8_bits"]), f"{loss:.4f}", f"{base:.4f}", f"{loss / base - 1:+.2%}"])
-    header = ["run", "layers in 8 bits", "held-out loss", "bfloat16's", "difference"]
-    title = f"From scratch, {rows[0]['steps']:,} steps, {rows[0]['machine']['device']}"
-    losses = {"bfloat16": first["losses"]} | {name: run["losses"] for name, (run, _) in pairs.items()}
-    return formats.markdown([Table(title, header, lines, [])]), plots.curves("Training loss by precision", losses)
 
 
 def operator_entries(machines: Machines) -> Iterator[tuple[str, str, Row, Row]]:
@@ -401,30 +371,24 @@ def descriptions(machines: Machines) -> str:
 
 def documents() -> dict[Path, str]:
     machines = {path.stem: results.read(path) for path in sorted((ROOT / "results").glob("*.jsonl"))}
-    step_plots, curves, learned = {}, {}, []
+    step_plots = {}
     for name, rows in machines.items():
         if values := headline(rows):
             title = f"Training steps on {rows[0]['machine']['device']}: speed over the fastest peer"
             step_plots[f"plots/{name}-steps.svg"] = plots.bars(title, values) + "\n"
-        if runs := [row for row in rows if row.get("model") == "learning"]:
-            table, plot = learning(runs)
-            curves[f"plots/{name}-learning.svg"] = plot + "\n"
-            learned.append(table)
     jobs, job_plots = fine_tuning(machines)
     page = PAGE.format(
         fine_tuning=jobs,
         step_plots="\n".join(f"![Speed over the fastest peer]({file})" for file in step_plots),
         steps=steps(machines),
         steps_in_8_bits=steps_in_8_bits(machines),
-        learning="\n".join(learned),
-        learning_plots="\n".join(f"![Training loss by precision]({file})" for file in curves),
         operators=operators(machines),
         experts=experts(machines),
         loss_memory=loss_memory(machines),
         machines=descriptions(machines),
         **defeats(machines),
     )
-    files = {**job_plots, **step_plots, **curves, "results.md": page}
+    files = {**job_plots, **step_plots, "results.md": page}
     files["models.md"] = family_table.refreshed((ROOT / "docs" / "models.md").read_text(encoding="utf-8"))
     return {ROOT / "docs" / file: text for file, text in files.items()}
 

@@ -10,7 +10,9 @@ from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 import fusewire as fw
-from fusewire.patching import late_masks
+from fusewire.patching import late_masks, stack_batch
+from fusewire.plan import attention_step
+from fusewire.plan.layout import Layout
 from tests.support import allocations, families, models, padding
 from tests.support.padding import assert_same_step, did, twins
 
@@ -95,3 +97,13 @@ def test_a_replaced_builder_runs(monkeypatch):
     builder = modeling_llama.create_causal_mask
     monkeypatch.setattr(modeling_llama, "create_causal_mask", lambda **given: builder(**given).triu(-2))
     assert_same_step(*twins(families.language_model("llama", use_cache=False)), padding.batch())
+
+
+def test_where_torchs_attention_takes_a_mask_all_blocks_share_it(monkeypatch):
+    monkeypatch.setattr(stack_batch, "_wants_mask", lambda layout, like: layout.mask is None)
+    monkeypatch.setattr(attention_step, "goes_by_sequence", lambda *arguments: False)
+    kinds = ["sliding_attention", "full_attention"] * 3
+    both = twins(families.language_model("gemma3_text", num_hidden_layers=6, layer_types=kinds, use_cache=False))
+    with mock.patch.object(Layout, "with_mask", autospec=True, side_effect=Layout.with_mask) as with_mask:
+        assert_same_step(*both, padding.batch())
+    assert with_mask.call_count == 2

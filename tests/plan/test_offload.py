@@ -46,7 +46,7 @@ def on_the_device():
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text", "qwen3_moe"])
 def test_the_unpatched_gradients(family, monkeypatch):
     monkeypatch.setattr(offload, "_PIECE_BYTES", 1000)
-    monkeypatch.setattr(mlp_tiles, "TILE_ROWS", 16)
+    monkeypatch.setattr(mlp_tiles, "_rows_in_a_tile", lambda *arguments: 16)
     patched, plain = twins(decoder(family, **({"layer_types": None} if "5" in family else {})), DEVICE, offload=True)
     assert_same_step(patched, plain, batch())
     assert did(patched, "recompute") == OFFLOADED
@@ -157,6 +157,15 @@ def test_by_default_only_a_batch_that_would_not_fit(option, on_device, on_host, 
     patched, plain = twins(decoder(), DEVICE, offload=option, recompute=recompute, graphs=False)
     assert_same_step(patched, plain, batch())
     assert (did(patched, "recompute") == OFFLOADED) == expected
+
+
+def test_a_model_without_a_head_does_not_offload_for_its_logits(monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: 2**20)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**23)
+    model = fw.patch(decoder(vocab_size=20_000).model.to(DEVICE), graphs=False)
+    model.embed_tokens.requires_grad_(False)
+    model(batch()["input_ids"]).last_hidden_state.sum().backward()
+    assert did(model, "recompute") == f"{LAYERS} blocks recompute everything"
 
 
 def test_when_host_memory_is_short_the_error_names_the_sizes():

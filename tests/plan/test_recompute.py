@@ -116,13 +116,13 @@ def test_auto_recomputes_more_as_batches_grow_or_memory_shrinks(monkeypatch):
 
 
 def test_cheap_work_is_recomputed_first():
-    def levels(room, optimizer=0, offloads=False):
+    def levels(room, possible=0, offloads=False):
         """Two blocks' worth is for backward's work, and without offloading 30 are for a second pass."""
         free = (room + 200 + 30 * (not offloads) + 7) / 0.8
-        return memory_plan.levels_within(memory_plan.Budget(free, [[100, 90, 20, 10]] * 3, 7, optimizer), offloads)
+        return memory_plan.levels_within(memory_plan.Budget(free, [[100, 90, 20, 10]] * 3, 7, possible), offloads)
 
     assert levels(301) == [Level.NOTHING] * 3
-    assert levels(285) == levels(301, optimizer=16) == [Level.NORMS, Level.NORMS, Level.NOTHING]
+    assert levels(285) == levels(301, possible=16) == [Level.NORMS, Level.NORMS, Level.NOTHING]
     assert levels(220) == [Level.PRODUCTS, Level.NORMS, Level.NORMS]
     assert levels(55) == [Level.ATTENTION, Level.PRODUCTS, Level.PRODUCTS]
     assert levels(95, offloads=True) == [Level.PRODUCTS, Level.PRODUCTS, Level.NORMS]
@@ -208,12 +208,24 @@ def test_auto_fits_wherever_checkpointing_does_with_two_passes_and_an_optimizer(
     assert len(said) > 2, said
 
 
-def test_the_page_cache_counts_as_free_up_to_a_containers_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CONTAINER", tmp_path)
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "used", "prefix"),
+    [
+        ("0::/job/step", "job", "memory.max", "memory.current", ""),
+        ("4:memory:/docker/1", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_the_page_cache_is_free_up_to_a_containers_limit(
+    membership, folder, limit, used, prefix, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "own")
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: mock.Mock(available=900, free=100))
     assert memory.free_bytes(torch.device("cpu")) == 900
-    (tmp_path / "memory.current").write_text("700\n")
-    (tmp_path / "memory.stat").write_text("anon 400\nactive_file 100\ninactive_file 200\n")
-    for limit, free in (("max", 900), ("800", 400)):
-        (tmp_path / "memory.max").write_text(f"{limit}\n")
+    (tmp_path / "own").write_text(f"1:cpu:/other\n{membership}\n")
+    (group := tmp_path / folder).mkdir()
+    (group / used).write_text("700\n")
+    (group / "memory.stat").write_text(f"anon 400\n{prefix}active_file 100\n{prefix}inactive_file 200\n")
+    for most, free in (("max", 900), ("800", 400)):
+        (group / limit).write_text(f"{most}\n")
         assert memory.free_bytes(torch.device("cpu")) == free

@@ -28,7 +28,7 @@ def step_in_tiles(rows, model, inputs):
     """The results, and how many MLPs had tiles in backward."""
     torch.manual_seed(1)
     spy = mock.patch.object(mlp_tiles, "tiled_mlp_bwd", side_effect=mlp_tiles.tiled_mlp_bwd)
-    with mock.patch.object(mlp_tiles, "TILE_ROWS", rows), spy as backward:
+    with mock.patch.object(mlp_tiles, "_rows_in_a_tile", return_value=rows), spy as backward:
         return models.loss_and_gradients(model, inputs), backward.call_count
 
 
@@ -67,6 +67,11 @@ def test_no_tensor_of_tokens_by_hidden_width_exists(learns):
             return allocations.of(lambda: model(**inputs).loss.backward() if learns else model(**inputs)).largest
 
     assert largest(1024) >= 4 * tokens * width > 4 * largest(128)
+
+
+def test_on_a_gpu_a_narrow_mlp_takes_more_rows():
+    cases = ((16384, 6144), (16385, 6144), (16385, 3072), (32768, 2048), (131072, 384), (131073, 384))
+    assert [mlp_tiles.pay_for(*case, on_gpu=True) for case in cases] == [False, True, True, False, False, True]
 
 
 def test_backward_twice_and_a_second_derivative(monkeypatch):

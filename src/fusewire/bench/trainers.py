@@ -122,7 +122,7 @@ def _grpo(rows: list[Example], recipe: Recipe, vocabulary_size: int) -> _Job:
 
     length = len(rows[0].answer)
     # A model with random weights gives each token about the same chance.
-    ends = (
+    ends: dict[str, Any] = (
         {"sequence_bias": [[[END_TOKEN], math.log(recipe.end_chance * vocabulary_size)]]} if recipe.end_chance else {}
     )
     settings = {

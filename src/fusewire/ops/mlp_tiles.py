@@ -17,14 +17,21 @@ from fusewire.quant.weight import Weight
 
 # Enough for products at full speed. It must be a power of two, for the sake of `_on_rows`.
 TILE_ROWS = 8192
+_FULL_WIDTH = 4096
 
 
-def pay_for(rows: int) -> bool:
-    return rows > 2 * TILE_ROWS
+def _rows_in_a_tile(width: int, on_gpu: bool) -> int:
+    """A narrower MLP takes more, or a GPU would wait for the launches."""
+    return TILE_ROWS << max((_FULL_WIDTH // width).bit_length() - 1, 0) * on_gpu
 
 
-def _tiles(rows: int) -> Iterator[slice]:
-    return (slice(start, start + TILE_ROWS) for start in range(0, rows, TILE_ROWS))
+def pay_for(rows: int, width: int, on_gpu: bool) -> bool:
+    return width > 0 and rows > 2 * _rows_in_a_tile(width, on_gpu)
+
+
+def _tiles(x: Tensor, weights: Sequence[Weight]) -> Iterator[slice]:
+    rows = _rows_in_a_tile(weights[0].matrix.shape[0], x.is_cuda)
+    return (slice(start, start + rows) for start in range(0, len(x), rows))
 
 
 def _on_rows(weight: Weight, tile: slice, low_rank: Tensor | None) -> Weight:
@@ -50,7 +57,7 @@ def tiled_mlp_fwd(
 ) -> tuple[list[Any], Saved]:
     rows, known = len(x.wide), [weight.adapter.low_rank for weight in weights]
     y, low_ranks, settings = None, list(known), settings._replace(need_saved=False)
-    for tile in _tiles(rows) if settings.need_outputs else ():
+    for tile in _tiles(x.wide, weights) if settings.need_outputs else ():
         own = [_on_rows(weight, tile, low_rank) for weight, low_rank in zip(weights, known, strict=True)]
         (piece,), saved = mlp_fwd(backend, settings, Operand(x.wide[tile]), own, _cut(residual, tile))
         y = _filled(y, rows, tile, piece)
@@ -74,7 +81,7 @@ def tiled_mlp_bwd(
     whole, low_ranks = restored_input(x, None, None, None).wide, Saved._make(tensors).low_ranks(len(weights))
     again = settings._replace(need_outputs=False, need_saved=True)
     dx, totals = None, list[Any]()
-    for tile in _tiles(len(whole)):
+    for tile in _tiles(whole, weights):
         own = [_on_rows(weight, tile, low_rank) for weight, low_rank in zip(weights, low_ranks, strict=True)]
         saved = list(mlp_fwd(backend, again, Operand(whole[tile]), own)[1])
         piece, *found = mlp_bwd(backend, settings, whole[tile], own, saved, [grads[0][tile]], True)

@@ -102,7 +102,8 @@ def _budget(call: Call, kept: list[int], is_checkpointed: bool, history: History
     sizes = [max(plan.whole.multiplications / first, 1) if isinstance(plan, Planned) else 1 for plan in call.plans]
     by_block = [[size * nbytes for nbytes in kept[: Level.ATTENTION]] + kept[Level.ATTENTION :] for size in sizes]
     free = memory.free_bytes(call.hidden.device) - graphs.leased_bytes(call.hidden.device, clock.step())
-    return Budget(free, by_block, missing + loss + usual, states * (not has_updated))
+    sure, possible = (0, loss) if scoring is None else (loss, 0)
+    return Budget(free, by_block, missing + usual + sure, possible + states * (not has_updated))
 
 
 def _trained_parameters(model: nn.Module) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The batch of one call of a stack of blocks: each block bound to it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ class Batch:
         self.layouts = layouts
         # By the identities of a table and a layout. Each entry keeps its table alive.
         self._tables: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        # By the identity of a layout, which each entry keeps alive: that layout with a mask.
+        self._masked: dict[int, tuple[Layout, Layout]] = {}
         # For each program: all that its last stage followed from, the stage, and whether it can be captured.
         self._stages: dict[object, tuple[Any, Stage, bool]] = {}
 
@@ -72,12 +75,17 @@ class Batch:
         if (last := self._stages.get(whole.program)) is None or last[0] != key:
             modes = backends.choose(hidden), autocast.active_dtype(hidden), hidden, not decision.avoids_8_bits, False
             call = Call(own.scalars, own.modules, *modes, layout, given.children)
-            if isinstance(found := _stage(whole, metas, call, level), str):
+            if isinstance(found := _stage(whole, metas, call, level, self._with_mask), str):
                 return found
             last = self._stages[whole.program] = key, found[0]._replace(is_tight=decision.memory.is_tight), found[1]
         stage = last[1]._replace(children=given.children) if given.children else last[1]
         block = Block(stage, tables, own.weights, [output.is_read for output in whole.outputs])
         return Prepared(planned, given, layout, block, last[2])
+
+    def _with_mask(self, layout: Layout) -> Layout:
+        if id(layout) not in self._masked:
+            self._masked[id(layout)] = layout, layout.with_mask()
+        return self._masked[id(layout)][1]
 
     def check_shared_inputs(self, span: list[Prepared], follows_other_code: bool) -> None:
         assert self.layouts.prompts is not None
@@ -118,7 +126,9 @@ def _wants_mask(layout: Layout, like: Tensor) -> bool:
     return has_none and like.is_cuda and layout.length <= _LONGEST_MASKED
 
 
-def _stage(whole: Whole, metas: Any, call: Call, level: Level) -> tuple[Stage, bool] | str:
+def _stage(
+    whole: Whole, metas: Any, call: Call, level: Level, with_mask: Callable[[Layout], Layout]
+) -> tuple[Stage, bool] | str:
     """The stage, and whether it can be captured."""
     layout = call.layout
     assert layout is not None
@@ -132,7 +142,8 @@ def _stage(whole: Whole, metas: Any, call: Call, level: Level) -> tuple[Stage, b
     if all(attention.is_flat(layout) for attention in attentions):
         layout = layout._replace(mask=None)  # Backward would hold it for nothing.
     else:
-        layout = layout.with_mask() if _wants_mask(layout, call.like) else layout
+        goes_by_sequence = all(attention.weighting.needs_scores for attention in attentions)
+        layout = with_mask(layout) if _wants_mask(layout, call.like) and not goes_by_sequence else layout
         # Only a flat kernel's results can be kept on their own.
         level = Level.ATTENTION if level is Level.PRODUCTS else level
     bound = bound if layout.sharing is None else bound.for_shared_prompts

@@ -21,8 +21,9 @@ class Budget(NamedTuple):
     kept: Sequence[Sequence[float]]
     # What this step will allocate whatever the plan: gradients, the loss's own, and blocks that do not run whole.
     fixed: float
-    # What an optimizer that has yet to step will add. A graph may still hold the activations' memory then.
-    optimizer: float
+    # What it may allocate: the logits of an unknown caller, and the states of an optimizer that has yet to step, when a
+    # graph may still hold the activations' memory. That is a reason to compute more again, but not to offload.
+    possible: float
 
     @property
     def for_activations(self) -> float:
@@ -68,7 +69,7 @@ def levels_within(budget: Budget, offloads: bool) -> list[Level]:
     """
     levels = [Level.NOTHING] * len(budget.kept)
     second_pass = budget.at([Level.ATTENTION] * len(levels)) * (not offloads)
-    excess = budget.at(levels) + second_pass + budget.optimizer - budget.for_activations
+    excess = budget.at(levels) + second_pass + budget.possible - budget.for_activations
     for level, index in itertools.product(list(Level)[1 : Level.ATTENTION if offloads else None], range(len(levels))):
         if excess <= 0:
             break

@@ -57,6 +57,7 @@ class _Settings(NamedTuple):
     # Whether autocast narrows the weights, and the adapters. One launch does that for all of them.
     casts_weights: bool
     casts_adapters: bool
+    on_gpu: bool
 
 
 class _Saved:
@@ -201,6 +202,7 @@ class ProductStep(Step):
             has_four_bits=bool(self.opaque),
             casts_weights=are_wider and precision is None and not self.opaque,
             casts_adapters=call.autocast is not None and any(meta.dtype is not dtype for meta in lora_as if meta),
+            on_gpu=call.like.is_cuda,
         )
 
     def _weights(self, settings: _Settings, values: list[Any], seeds: Any) -> list[Weight]:
@@ -241,7 +243,7 @@ class ProductStep(Step):
 
     def _is_tiled(self, frame: Frame, settings: _Settings) -> bool:
         """In a second pass, tiles cost two more products if a later step reads the MLP's output."""
-        if self.kind is None or not mlp_tiles.pay_for(math.prod(settings.input_shape[:-1])):
+        if not mlp_tiles.pay_for(math.prod(settings.input_shape[:-1]), settings.inner_width // 2, settings.on_gpu):
             return False
         return not frame.saves or frame.recomputes_to is self or (frame.recomputes_to is not None and frame.is_tight)
 

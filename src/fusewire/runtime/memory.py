@@ -4,13 +4,27 @@ import functools
 import math
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 _SECONDS = 2
 _LARGE_CACHE = 1 / 16
-_CONTAINER = Path("/sys/fs/cgroup")
+_MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class _Names(NamedTuple):
+    limit: str
+    used: str
+    page_cache: tuple[str, str]
+
+
+# By controller: version 2 of control groups has none.
+_FILES = {
+    "": _Names("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": _Names("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
 
 
 def free_bytes(device: torch.device) -> float:
@@ -21,12 +35,19 @@ def free_bytes(device: torch.device) -> float:
 
 
 def _left_in_container() -> float:
-    """Past its limit the process is killed, however much the machine has."""
-    if not (_CONTAINER / "memory.max").exists() or (limit := (_CONTAINER / "memory.max").read_text().strip()) == "max":
-        return math.inf
-    counts = dict(line.split() for line in (_CONTAINER / "memory.stat").read_text().splitlines())
-    used = int((_CONTAINER / "memory.current").read_text())
-    return int(limit) - used + int(counts["active_file"]) + int(counts["inactive_file"])
+    """Past the limit of its control group, or of one around that, the process is killed however much the host has."""
+    left = math.inf
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if (names := _FILES.get(controller)) is None:
+            continue
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            folder = _GROUPS / controller / group
+            if (folder / names.limit).exists() and (limit := (folder / names.limit).read_text().strip()) != "max":
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(counts.get(name, 0)) for name in names.page_cache)
+                left = min(left, int(limit) - int((folder / names.used).read_text()) + cached)
+    return left
 
 
 def drop_cache(device: torch.device) -> None:

@@ -5,6 +5,7 @@ that memory out again at once.
 """
 
 import functools
+import os
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -36,7 +37,10 @@ class _Pinned:
 
 
 def room_on_host() -> float:
-    return memory.free_bytes(torch.device("cpu")) + _Pinned.peak - _Pinned.now
+    """The ranks of one machine share it."""
+    return (
+        memory.free_bytes(torch.device("cpu")) / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + _Pinned.peak - _Pinned.now
+    )
 
 
 def shortage(needed: float) -> torch.OutOfMemoryError:
