@@ -30,10 +30,8 @@ floor, every peer's time, and each step's time by kind of kernel. To read one:
 fusewire report results/h100.jsonl
 ```
 
-The H200's rows, and the H100's for experts, were measured with [Hopper's GEMM](architecture.md#hoppers-gemm). The
-H100's other steps and products were measured with Triton's. `layer_norm` on the Xeon, and `gelu_mlp` and the experts
-in `"fp8-all"`, were measured with other kernels than today's. The two GPUs have the same tensor cores, and the H200's
-memory is about 1.4 times as fast.
+Rows are from different commits, and each ratio holds within its row only. The H100's steps and products, but for its experts,
+are without [Hopper's GEMM](architecture.md#hoppers-gemm).
 
 {fine_tuning}## Training steps
 
@@ -42,18 +40,16 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {step_plots}
 
 {steps}
-Where the host is the limit, as for a batch of 1×512 or for `gpt2`, times differ by a fifth between hosts. `gpt2` and
-`vit-h` were measured with today's [spans and graphs](fine-tuning.md#graphs), and the other rows without them.
+Where the host is the limit, as for a batch of 1×512 or for `gpt2`, times depend on its CPU.
 
-First steps were timed with the compilers' disk caches filled, ours and the peers' alike: wholly or nearly so on the
-H200, and partly on the H100. From an empty cache, the first step of `llama-1b` in `"fp8-all"` takes 9.4 s on an H200.
-In `experts`, `compile` had compiled before its first step.
+First steps were timed with the compilers' disk caches filled, ours and the peers' alike. From an empty cache, the first step of
+`llama-1b` in `"fp8-all"` takes 9.4 s on an H200.
 
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
 [too small for 8 bits](precision.md#when-8-bits-pay), such as `gpt2`, has no line here.
 
-In 8 bits `bert-large` waited for the host. In `"fp8-all"` its kernels take 122 ms, where the compiled peer's take 165.
+In 8 bits `bert-large` waits for the host. In `"fp8-all"` its kernels take 122 ms, where the compiled peer's take 165.
 
 ## Operators
 
@@ -90,13 +86,11 @@ FINE_TUNING = """## Fine-tuning jobs
 These come from `fusewire compare` with the [fine-tuning presets](benchmarks.md#fine-tuning-jobs). A case is named by
 its preset and its update, as batches × rows. The steady time is the mean update of a pass in which no shape is new.
 The first pass meets every batch for the first time, and includes all compiling and capturing. "New batches" is that
-pass without its first update. The ratios in brackets are over the steady time. A short run on two layers had filled the
+pass without its first update. The ratios in brackets are over the steady time. A short run on a few layers had filled the
 compilers' disk caches, for fusewire and for its peers.
 
-`notebook` and `chat-lora` ran on a slow host, which raises every time in the first, and Unsloth's in the second. On a
-faster host with the same GPU, Unsloth took 660 ms for `chat-lora` and 566 for `notebook` in 4 bits. The jobs in 4 bits
-were measured without today's spans. `hybrid` ran with `--quick-tuning`, which may slow Unsloth's delta rule. From an
-empty cache, our first update in `hybrid` takes 19 s.
+Small updates wait for the host, the peers' most of all, so their ratios depend on its CPU. `hybrid` ran with `--quick-tuning`,
+which may slow Unsloth's delta rule. From an empty cache, our first update in `hybrid` takes 19 s.
 
 {plots}
 
