@@ -238,7 +238,7 @@ def job_table(machine: str, row: Row) -> str:
         if run["status"] == "ok"
     ]
     real_share = row["fine_tuning"]["real_share"]
-    return markdown(f"{row['case']}, {row['steps']} updates, {real_share:.0%} real tokens, {machine}", lines)
+    return markdown(f"{row['case']}, passes of {row['steps']}, {real_share:.0%} real tokens, {machine}", lines)
 
 
 def fine_tuning(machines: Machines) -> tuple[str, dict[str, str]]:

@@ -88,7 +88,7 @@ def embedded(monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow(when=lambda name: name in ("hybrid", "gemma", "grpo-hybrid"))
+@pytest.mark.slow(when=lambda name: name in ("hybrid", "gemma", "grpo-hybrid", "grpo-ragged"))
 def test_ours_learns_what_eager_does(name):
     eager, ours = train(tiny(name)), train(tiny(name), "fusewire")
     assert len(ours["losses"]) == len(ours["update_ms"]) == 2

@@ -44,6 +44,7 @@ def on_the_device():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text", "qwen3_moe"])
+@pytest.mark.slow(when=lambda family: family.startswith("qwen"))
 def test_the_unpatched_gradients(family, monkeypatch):
     monkeypatch.setattr(offload, "_PIECE_BYTES", 1000)
     monkeypatch.setattr(mlp_tiles, "_rows_in_a_tile", lambda *arguments: 16)

@@ -59,10 +59,7 @@ class Call(NamedTuple):
 def plan_for(call: Call, wishes: Wishes, history: History, bytes_kept: Callable[[], list[int] | None]) -> MemoryPlan:
     """`bytes_kept` gives what the first block keeps at each level, or None if it does not run whole after all."""
     options, device, checkpointed = state.of(call.owner).options, call.hidden.device, set(wishes.checkpointed)
-    is_asked = wishes.offloads_checkpoints or wishes.offloads_everything
-    wanted = (
-        (is_asked or None if options.offload is None else options.offload) if offload.can_offload(device) else False
-    )
+    wanted = _offload_option(options.offload, wishes, device)
     is_auto = options.recompute == "auto"
     # Computing activations again takes less time than moving them all, and what a mixer keeps is not known.
     checkpoints_all = bool(wanted and wishes.offloads_everything and not is_auto) or (
@@ -84,6 +81,13 @@ def plan_for(call: Call, wishes: Wishes, history: History, bytes_kept: Callable[
     if chooses and history.is_largest(call.tokens):
         memory.drop_cache(device)  # It was cut for smaller tensors, and would lie idle beside the new ones.
     return found
+
+
+def _offload_option(given: bool | None, wishes: Wishes, device: torch.device) -> bool | None:
+    """None leaves it to whether the batch fits."""
+    if not offload.can_offload(device):
+        return False
+    return True if given is None and (wishes.offloads_checkpoints or wishes.offloads_everything) else given
 
 
 def _budget(call: Call, kept: list[int], is_checkpointed: bool, history: History) -> Budget:

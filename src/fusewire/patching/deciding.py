@@ -88,7 +88,8 @@ def decide(lead: Lead, options: state.Options) -> tuple[Decision, Batch]:
         return Decision(Refusal(layout, cause if layout == why_read else Cause.OBSTACLE)), batch
     unpad = None if has_full_rows or layouts.why_padded is None else Refusal(layouts.why_padded, cause)
     graphs = graphs or unpad or (NOT_NEEDED if layout.real > most.replayed else None)
-    gains = any(lead.wishes) or options.recompute or any(each.has_recurrence for each in traits)
+    saves_memory = lead.wishes.checkpointed or lead.wishes.offloads_everything or options.recompute
+    gains = saves_memory or any(each.has_recurrence for each in traits)
     if layout.rows is None and graphs and not gains:
         return Decision(NOT_NEEDED, unpad, graphs), batch
     avoids_8_bits = not segment.mode.quantizes or (layout.real <= most.small and not options.quantize_small)
