@@ -30,8 +30,8 @@ floor, every peer's time, and each step's time by kind of kernel. To read one:
 fusewire report results/h100.jsonl
 ```
 
-Rows are from different commits, and each ratio holds within its row only. The H100's steps and products, but for its experts,
-are without [Hopper's GEMM](architecture.md#hoppers-gemm).
+Rows are from different commits, and each ratio holds within its row only. The H100's steps and products, but for
+its experts, are without [Hopper's GEMM](architecture.md#hoppers-gemm).
 
 {fine_tuning}## Training steps
 
@@ -42,8 +42,8 @@ These come from `fusewire compare MODEL`. A case is named by its model and its b
 {steps}
 Where the host is the limit, as for a batch of 1×512 or for `gpt2`, times depend on its CPU.
 
-First steps were timed with the compilers' disk caches filled, ours and the peers' alike. From an empty cache, the first step of
-`llama-1b` in `"fp8-all"` takes 9.4 s on an H200.
+First steps were timed with the compilers' disk caches filled, ours and the peers' alike. From an empty cache, the first
+step of `llama-1b` in `"fp8-all"` takes 9.4 s on an H200.
 
 {steps_in_8_bits}
 torchao runs in 8 bits, so it counts as a peer of our 8-bit runs only. A model whose layers are all
@@ -86,11 +86,11 @@ FINE_TUNING = """## Fine-tuning jobs
 These come from `fusewire compare` with the [fine-tuning presets](benchmarks.md#fine-tuning-jobs). A case is named by
 its preset and its update, as batches × rows. The steady time is the mean update of a pass in which no shape is new.
 The first pass meets every batch for the first time, and includes all compiling and capturing. "New batches" is that
-pass without its first update. The ratios in brackets are over the steady time. A short run on a few layers had filled the
-compilers' disk caches, for fusewire and for its peers.
+pass without its first update. The ratios in brackets are over the steady time. A short run on a few layers had filled
+the compilers' disk caches, for fusewire and for its peers.
 
-Small updates wait for the host, the peers' most of all, so their ratios depend on its CPU. `hybrid` ran with `--quick-tuning`,
-which may slow Unsloth's delta rule. From an empty cache, our first update in `hybrid` takes 19 s.
+Small updates wait for the host, the peers' most of all, so their ratios depend on its CPU. `hybrid` ran with
+`--quick-tuning`, which may slow Unsloth's delta rule. From an empty cache, our first update in `hybrid` takes 19 s.
 
 {plots}
 

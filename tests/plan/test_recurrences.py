@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import fusewire as fw
 from fusewire.bench.accuracy import relative_error
 from fusewire.patching.match import recurrences
 from tests.plan.test_mixed_blocks import LEFT, assert_close_step, pair
@@ -103,3 +104,11 @@ def test_a_square_mask_hides_no_padding_from_a_recurrence(family, recurrent, ord
     inputs["attention_mask"] = inputs["attention_mask"].bool()[:, None, None] & torch.ones(8, 8).tril().bool()
     assert_close_step(patched, plain, inputs)
     assert did(patched, "unpad").startswith("kept any padding: its recurrent layers are not told")
+
+
+def test_the_report_names_the_recurrence_and_does_not_call_its_convolution_unfused():
+    model = fw.patch(families.language_model("qwen3_5_text", use_cache=False))
+    models.loss_and_gradients(model, padding.batch())
+    report = fw.explain(model)
+    assert next(line for line in report.verdict if line.startswith("Fused")).endswith("causal_conv1d, gated_delta_rule")
+    assert not [name for name in report.left if name.endswith("conv1d")]

@@ -10,7 +10,7 @@ from fusewire.plan.memory_plan import MemoryPlan
 from fusewire.plan.recompute import Level
 
 _RECOMPUTED = ("nothing", "their norms", "all but their attention", "everything")
-_NOT_SMALL = "they pay only on a GPU with FlashAttention, in 16 bits, with so few tokens that the host is the limit"
+_NOT_SMALL = "they pay only on a GPU from Ampere on, in 16 bits, with so few tokens that the host is the limit"
 
 
 class Cause(enum.Enum):
@@ -61,6 +61,8 @@ class Outcome:
     # The children that ran their own code in the batch's shape, and whether packed sequences were kept apart unasked.
     mixers: dict[str, None] = field(default_factory=dict)
     stops_leaks: bool = False
+    # By operator, the blocks that ran it. No module's own fusion stands for these.
+    recurrences: Counter[str] = field(default_factory=Counter)
     # What became of rows that begin alike, as the end of a sentence.
     prompts: str = ""
     # For each block that ran its usual plan, why.

@@ -149,6 +149,9 @@ def step_of(model: nn.Module) -> verdict.Step | None:
             reason = "the batch had too few tokens to gain from 8 bits; quantize_small=True uses them anyway"
         if reason:
             stepped_aside[name] = reason
+    for stack in stacks.values():
+        if stack.outcome and stack.outcome.recurrences and not (stack.outcome.mixers or stack.outcome.refusals):
+            members.update(m for block in stack.blocks.modules for m in block.modules() if type(m) is nn.Conv1d)
     left = {
         name: states[name].left or _why_left(module, states[name]) * (module not in members)
         for name, module in modules.items()

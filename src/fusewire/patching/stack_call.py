@@ -23,12 +23,14 @@ from fusewire.patching.stack_batch import Batch, Prepared
 from fusewire.patching.stack_blocks import Blocks, Planned, is_fused, is_unobserved
 from fusewire.plan.memory_plan import is_checkpointed
 from fusewire.plan.module_step import ReadsPadding
+from fusewire.plan.recurrent_steps import ConvStep, DeltaRuleStep
 from fusewire.plan.span import Span
 from fusewire.runtime import offload, randomness
 from fusewire.runtime.graphs import Graphs
 from fusewire.runtime.internals import saved_tensor_hooks, without_saved_tensor_hooks
 from fusewire.runtime.offload import Offloader
 
+_RECURRENCES: dict[type, str] = {ConvStep: "causal_conv1d", DeltaRuleStep: "gated_delta_rule"}
 _NO_BLOCK = Refusal("no block came to run whole: each has code that is in no fused step, or is called in another way")
 
 
@@ -255,6 +257,8 @@ class StackCall:
                 exported = [layout.unpacked(next(remaining), output.axis) for output in whole.outputs]
                 for receive, places in zip(each.given.receivers, whole.exports, strict=True):
                     receive(*[exported[place] for place in places])
+            if whole.traits.has_recurrence:
+                outcome.recurrences.update(filter(None, (_RECURRENCES.get(type(step)) for step in whole.program.steps)))
             if whole.traits.mixers:
                 outcome.mixers |= dict.fromkeys(whole.traits.mixers)
             if whole.traits.skips_cache and scoring is not None:

@@ -73,7 +73,7 @@ def _idle_options(step: Step) -> Iterator[str]:
     if options.offload and step.has_run and not has_offloaded and not options.recompute:
         yield (
             "offload=True had no effect: it moves the inputs of checkpointed blocks from a GPU to the host."
-            " Switch the model's gradient checkpointing on, or leave the option out."
+            " Train on a GPU with gradient checkpointing, or leave the option out."
         )
     if step.in_8_bits and all(causes := list(step.in_8_bits.values())):
         yield f'precision="{options.precision}" had no effect: {causes[0]}. Change that, or leave the option out.'
@@ -99,6 +99,7 @@ def _suggestions(step: Step) -> Iterator[str]:
 def _fused(step: Step) -> str:
     ran = [label for name, label in step.fused.items() if name not in step.stepped_aside]
     counts = Counter(kind for label in ran for kind in label.split(", "))
+    counts = sum((outcome.recurrences for outcome in step.stacks.values()), counts)
     text = ", ".join(f"{kind} ×{count}" if count > 1 else kind for kind, count in counts.items()) or "nothing"
     return (
         f"{text}; {len(step.stepped_aside)} of {len(step.fused)} modules stepped aside" if step.stepped_aside else text
