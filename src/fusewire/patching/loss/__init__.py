@@ -35,7 +35,7 @@ def match_all(states: dict[nn.Module, State]) -> None:
         if own.skipped or states[head].skipped:
             own.left = "its loss is not fused, since its head is skipped"
         elif state.has_foreign_forward(module) and not state.is_wrapped(module):
-            own.left = "its loss is not fused, since its forward is replaced, as it is for TRL's own loss or by an offload hook"
+            own.left = "its loss is not fused, since its forward is replaced, as by TRL's own loss or an offload hook"
         elif not layers.is_linear(head) or (state.has_foreign_forward(head) and not state.is_wrapped(head)):
             own.left = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
         elif not _has_cross_entropy(module):
