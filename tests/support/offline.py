@@ -50,6 +50,10 @@ TARGETS = {
 }
 
 
+def _empty_product(a, b, *scales, out_dtype, **options):
+    return torch.zeros(len(a), b.shape[1], dtype=out_dtype)
+
+
 @contextlib.contextmanager
 def compiling_for(name):
     """Inside, calls on CPU tensors compile their kernels in place of running them. Yields the compiled kernels.
@@ -69,6 +73,8 @@ def compiling_for(name):
     with (
         mock.patch.object(Launch, "__call__", compile_only),
         mock.patch.object(devices, "gpu", return_value=gpu),
+        # torch's fp8 product is not ours to compile, and does not run on every CPU.
+        mock.patch.object(torch, "_scaled_mm", _empty_product),
         mock.patch.object(backends, "why_not", return_value=None),
         backends.backend("triton"),
     ):
