@@ -29,6 +29,7 @@ from tests.support.contract import (
         interpreted and shape != SHAPE and (is_quantized(spec) or not is_sampled(spec))
     )
 )
+@pytest.mark.slow(when=lambda spec, dtype, interpreted: interpreted and dtype is torch.float32 and is_quantized(spec))
 def test_ordinary_shapes(spec, dtype, shape, backend):
     backend.require(dtype)
     assert_within_tolerance(spec, spec.build(shape, dtype, backend.device), backend)
@@ -48,6 +49,7 @@ def test_ordinary_shapes(spec, dtype, shape, backend):
 @pytest.mark.slow(
     when=lambda spec, shape, interpreted: interpreted and shape[0] in (130, 200, 700) and not is_sampled(spec)
 )
+@pytest.mark.slow(when=lambda spec, shape, interpreted: interpreted and shape[1] == 769 and not is_sampled(spec))
 def test_any_width(spec, shape, backend):
     is_recurrent = spec.name == "gated_delta_rule"
     if (spec.products or is_recurrent) and backend.interpreted and shape[1] > 1000:
@@ -121,6 +123,7 @@ def test_empty_tensors(spec, shape, backend):
 
 @every_spec
 @pytest.mark.slow(when=lambda spec, interpreted: interpreted and not is_sampled(spec))
+@pytest.mark.slow(when=lambda backend: backend == "reference")
 def test_same_bits_on_every_run(spec, backend):
     inputs = spec.build((12 if backend.interpreted else 3000, 8, 64), torch.float32, backend.device)
     grads = grads_for(spec, inputs)

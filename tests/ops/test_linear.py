@@ -64,6 +64,7 @@ def test_long_sums_of_one_sign_neither_wrap_nor_stall(precision, backend):
 
 
 @every_precision
+@pytest.mark.slow(when=lambda backend: backend == "reference")
 def test_error_against_float64(precision, backend):
     spec = SPECS[f"linear.{precision}"]
     size = 256 if backend.interpreted else 1024

@@ -63,6 +63,7 @@ def test_greedy_tokens(family, settings):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+@pytest.mark.slow(when=lambda family: family != "qwen3_5_text")
 def test_on_the_kernels(family, triton_backend):
     with triton_backend.proves_kernels_ran():
         assert_same_tokens(pair(family, lora={}), outcome="replayed 2 steps", max_new_tokens=3)
@@ -111,6 +112,7 @@ def test_rows_that_have_ended_read_no_keys():
 
 @pytest.mark.parametrize("do_sample", [False, True])
 @pytest.mark.parametrize("last", [1, 2, 5, 6])
+@pytest.mark.slow(when=lambda last, do_sample: not do_sample and last != 2)
 def test_the_step_after_the_last_row_has_ended_leaves_no_trace(last, do_sample):
     both, inputs, draws = pair(), prompts(), []
     torch.manual_seed(0)

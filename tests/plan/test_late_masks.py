@@ -37,6 +37,7 @@ def packed(*lengths):
     ("family", "attention"), [("llama", "sdpa"), ("gemma3_text", "sdpa"), ("gemma2", "eager"), ("qwen3_5_text", "sdpa")]
 )
 @pytest.mark.parametrize("rows", ["padded", "full", "packed"])
+@pytest.mark.slow(when=lambda family, rows: family != "llama" and rows == "packed")
 def test_whole_blocks_make_none(rows, family, attention, made):
     plain = families.language_model(family, attn_implementation=attention, use_cache=False)
     plain.gradient_checkpointing_enable()

@@ -35,7 +35,6 @@ def batch():
 
 
 def parked():
-    gc.collect()
     return [each for each in gc.get_objects() if type(each) is offload._Parked]
 
 
@@ -73,6 +72,7 @@ def test_with_dropout_the_same_bits_as_without_offloading(dtype):
 
 
 def test_each_input_leaves_and_comes_back_one_block_ahead():
+    gc.collect()
     model, counts = fw.patch(decoder().to(DEVICE), offload=True), []
     for block in model.model.layers:
         block.mlp.up_proj.weight.register_hook(lambda grad: counts.append(on_the_device()))
@@ -94,6 +94,7 @@ def test_a_retained_graph_a_second_derivative_and_a_forward_without_backward():
         results.append((first, second, torch.autograd.grad(norm, weights)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     del loss, norm
+    gc.collect()
     assert not parked()
 
 
