@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("replays")
     ],
     ids=str,
 )
-@pytest.mark.slow(when=lambda options, checkpoints: bool(options) and not checkpoints)
+@pytest.mark.slow(when=lambda options, checkpoints: options != {"family": "qwen3"} and not checkpoints)
 def test_replays_match_launches_as_the_lengths_change(options, checkpoints):
     both = warmed(checkpoints=checkpoints, **options)
     for lengths in ((11, 1), (2, 8), (5, 6)):
