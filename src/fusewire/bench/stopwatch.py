@@ -17,9 +17,8 @@ class Stopwatch:
     def __init__(self, device: torch.device, timed: int) -> None:
         self.device, self.timed = device, timed
         self.seconds: list[float] = []
-        # The peaks as they stood after the last timed update, and after each one.
-        self.memory: dict[str, Any] = {}
-        self._peaks: list[int | None] = []
+        # The peaks as they stood after each timed update.
+        self.memory: list[dict[str, int | None]] = []
         self._start = 0.0
         self._recording: kernel_kinds.Recording | None = None
         self._profiled = 0
@@ -43,8 +42,7 @@ class Stopwatch:
         self.restart()
         if self._recording is None:
             self.seconds.append(self._start - start)
-            self._peaks.append((peaks := _peak_memory(self.device))["peak_bytes"])
-            self.memory = peaks | {"update_peak_bytes": self._peaks}
+            self.memory.append(_peak_memory(self.device))
             return
         for name, milliseconds in kernel_kinds.milliseconds(self._recording.stop()).items():
             self._kernel_ms[name] += milliseconds

@@ -96,7 +96,8 @@ def train(
         held_out = statistics.fmean(loss_of(batches(-1 - i, device)).item() for i in range(recipe.held_out_batches))
     return {
         **course.speed(recipe, batches, stopwatch.seconds),
-        **{name: value for name, value in stopwatch.memory.items() if recipe.padded or name != "update_peak_bytes"},
+        **stopwatch.memory[-1],
+        **({"update_peak_bytes": [peaks["peak_bytes"] for peaks in stopwatch.memory]} if recipe.padded else {}),
         "first_step_seconds": setup_seconds + stopwatch.seconds[0],
         "losses": losses,
         "held_out_loss": held_out,
