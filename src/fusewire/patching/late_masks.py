@@ -91,8 +91,8 @@ def _built(builder: Callable[..., Any], slides: bool, /, *args: Any, **given: An
     now["position_ids"] = positions.clone() if is_packed else None  # type: ignore[union-attr]
     build = functools.partial(builder, **now, attention_mask=is_real if is_padded else None)
     is_eager = config._attn_implementation == "eager"
-    has_holes = (F.pad(is_real, (1, 0)).diff() & is_real).sum(1).max() > 1
-    if not (is_padded or is_packed or window or is_eager) or (window and has_holes):  # A window counts the holes too.
+    window_counts_holes = window and (F.pad(is_real, (1, 0)).diff() & is_real).sum(1).max() > 1
+    if not (is_padded or is_packed or window or is_eager) or window_counts_holes:
         return build()
     dtype = embeddings.dtype if is_eager else torch.bool
     like = embeddings.new_empty(0, dtype=dtype)
