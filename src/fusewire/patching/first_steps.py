@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from fusewire.patching import report, state, verdict
 from fusewire.runtime import scopes
-from fusewire.runtime.devices import is_capturing
-from fusewire.runtime.guards import needs_formula
+from fusewire.runtime.guards import is_recorded
 from fusewire.runtime.host_copy import HostCopy
-from fusewire.runtime.internals import current_backward, dispatch_modes
+from fusewire.runtime.internals import current_backward
 
 # Each is given the verdict of the last step that is looked at.
 listeners: set[Callable[[list[str]], object]] = set()
@@ -75,6 +74,5 @@ def watched(model: nn.Module, keywords: dict[str, Any], call: Callable[[], Any])
 
 def _is_a_training_step(model: nn.Module) -> bool:
     """A tracer or a capture would record the look at the mask as a part of the step."""
-    is_recorded = is_capturing() or needs_formula() or dispatch_modes()
     is_repeated = current_backward() >= 0 or not state.is_reported()
-    return model.training and torch.is_grad_enabled() and not (is_repeated or is_recorded)
+    return model.training and torch.is_grad_enabled() and not (is_repeated or is_recorded())

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusewire.runtime.internals import func_transforms_active, is_batched, needs_plain_operations
+from fusewire.runtime.devices import is_capturing
+from fusewire.runtime.internals import dispatch_modes, func_transforms_active, is_batched, needs_plain_operations
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = ("FakeTensor", "FunctionalTensor")
@@ -24,6 +25,11 @@ def is_watched(tensors: Sequence[Tensor | None]) -> bool:
 def needs_formula() -> bool:
     """Whether a transform is active that can follow only plain PyTorch operations."""
     return not torch.compiler.is_compiling() and needs_plain_operations()
+
+
+def is_recorded() -> bool:
+    """Whether a CUDA graph's capture, a transform or a dispatch mode sees each operation as a part of the step."""
+    return is_capturing() or needs_formula() or dispatch_modes() > 0
 
 
 def needs_reference_backward(grads: Sequence[Tensor | None]) -> bool:

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fusewire.patching.match import callers, libraries, sharding
-from fusewire.runtime.devices import is_capturing
-from fusewire.runtime.guards import needs_formula
-from fusewire.runtime.internals import dispatch_modes
+from fusewire.runtime.guards import is_recorded
 
 
 def refusal(model: nn.Module, labels: Any, arguments: Iterable[Any]) -> str | None:
-    if torch.compiler.is_compiling() or is_capturing() or needs_formula() or dispatch_modes():
+    if torch.compiler.is_compiling() or is_recorded():
         return "the evaluation is compiled, traced or captured, and its logits must be a tensor"
     if not isinstance(labels, Tensor):
         return "its labels are not a tensor"

@@ -25,9 +25,7 @@ from fusewire.patching.state import Fusion
 from fusewire.patching.unpadding import Scoring
 from fusewire.runtime import scopes
 from fusewire.runtime.backends import KERNEL_DTYPES
-from fusewire.runtime.devices import is_capturing
-from fusewire.runtime.guards import is_plain, needs_formula
-from fusewire.runtime.internals import dispatch_modes
+from fusewire.runtime.guards import is_plain, is_recorded
 
 HEAD = "is a loss's head"
 # The tokens, the mask and the positions.
@@ -121,7 +119,7 @@ class LossFusion(Fusion):
             return type(module).forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return self._compiled(module, args, kwargs)
-        if not isinstance(labels, Tensor) or is_capturing() or needs_formula() or dispatch_modes():
+        if not isinstance(labels, Tensor) or is_recorded():
             # A tracer or a capture cannot follow a late tensor either.
             return self._forward(module, args, kwargs, labels, "every operation is being watched")[0].outputs
         repeat = Repeat(labels)

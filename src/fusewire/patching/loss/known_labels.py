@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewire.runtime.devices import is_capturing
-from fusewire.runtime.guards import needs_formula
+from fusewire.runtime.guards import is_recorded
 from fusewire.runtime.host_copy import HostCopy
-from fusewire.runtime.internals import dispatch_modes
 
 
 class _Known(Tensor):
@@ -61,8 +59,8 @@ def call_with(call: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     """Calls the model that has TRL's head."""
     name = "labels" if keywords.get("shift_labels") is None else "shift_labels"
     labels = keywords.get(name)
-    is_recorded = torch.is_inference_mode_enabled() or is_capturing() or needs_formula() or dispatch_modes()
-    if type(labels) is not Tensor or not waits_for_device(labels) or labels.is_inference() or is_recorded:
+    stays_plain = torch.is_inference_mode_enabled() or is_recorded()
+    if type(labels) is not Tensor or not waits_for_device(labels) or labels.is_inference() or stays_plain:
         return call(**keywords)
     outputs = call(**keywords | {name: _Known.of(labels, HostCopy(labels).get)})
     for key, value in list(outputs.items()) if isinstance(outputs, dict) else ():
