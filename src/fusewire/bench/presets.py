@@ -52,6 +52,7 @@ _LLAMA_TINY = _llama(256, 768, 4, 4, 4096, tied=True)
 _LLAMA_WIDE = _llama(1280, 3584, 3, 20, 8192, tied=True) | {"num_key_value_heads": 20}
 _LLAMA_1B = _llama(2048, 8192, 16, 32, 128256, tied=True)
 _LLAMA_8B = _llama(4096, 14336, 32, 32, 128256, tied=False) | {"rope_theta": 5e5, "rms_norm_eps": 1e-5}
+_LLAMA_8B_CUT = _llama(4096, 14336, 8, 32, 128256, tied=False)
 _QWEN3_600M = _llama(1024, 3072, 28, 16, 151936, tied=True) | {
     "num_key_value_heads": 8,
     "head_dim": 128,
@@ -94,11 +95,11 @@ PRESETS = {
         Recipe("gpt2", "gpt2", 16, 1024, {}, autocast=torch.float16),
         Recipe("vit-h", "vit", 96, 257, _VIT_H, autocast=_BF16, learning_rate=1e-5, task="images"),
         Recipe("bert-large", "bert", 64, 512, _BERT_LARGE, autocast=_BF16, task="masked", dropout=True),
-        Recipe("llama-1b", "llama", 8, 2048, _LLAMA_1B, _BF16),
-        Recipe("llama-8b-8l", "llama", 4, 4096, _llama(4096, 14336, 8, 32, 128256, tied=False), _BF16),
+        Recipe("llama-1b", "llama", 8, 2048, _LLAMA_1B, _BF16, warm_ups_at_once=3),
+        Recipe("llama-8b-8l", "llama", 4, 4096, _LLAMA_8B_CUT, _BF16, warm_ups_at_once=2),
         # Half of llama-1b's batch, since eager PolyNorm's intermediates would not fit in 80 GB.
         Recipe("polynorm-1b", "llama", 4, 2048, _LLAMA_1B, _BF16, poly_norm=True),
-        Recipe("experts", "qwen3_moe", 4, 4096, _QWEN3_30B, _BF16),
+        Recipe("experts", "qwen3_moe", 4, 4096, _QWEN3_30B, _BF16, warm_ups_at_once=1),
         Recipe("experts-tiny", "qwen3_moe", 8, 128, _EXPERTS_TINY, learning_rate=1e-3, steps=30),
         _job("notebook", "llama", _LLAMA_1B, 2, 200, accumulation=4, lora=16),
         _job("chat-full", "qwen3", _QWEN3_600M, 8, 600),

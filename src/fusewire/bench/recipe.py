@@ -34,6 +34,8 @@ class Recipe:
     lora_targets: tuple[str, ...] = ()
     # How many blocks a warm-up builds: a first, a middle and a last one, and one of every kind.
     warm_up_layers: int = 3
+    # How many runs warm up at a time, where all would not fit in a GPU's memory.
+    warm_ups_at_once: int | None = None
     vary_lengths: bool = False
     checkpointing: bool = False
     # Whether the layers under the adapters are in bitsandbytes' nf4.

@@ -116,9 +116,10 @@ def runners(comparison: Comparison, contenders: Sequence[str]) -> Iterator[Calla
     }
     able = [name for name in contenders if name not in refused]
     warmed = warming(comparison, able)
+    at_once = comparison.recipe.warm_ups_at_once or max(len(warmed), 1)
     with contextlib.ExitStack() as stack:
         # It is closed last, since its threads end only with the processes that they wait for.
-        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(len(warmed) + 1))
+        threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(at_once))
         timed = _Field(comparison, able, stack)
         warm_ups = {}
         if warmed:

@@ -111,7 +111,7 @@ def _why_watched() -> str | None:
         return "a transform, a mode, a hook or a replaced function is watching every operation"
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         return "scaled_dot_product_attention has been replaced, as under context parallelism"
-    if second_pass.is_checkpointed():
+    if second_pass.is_inside_a_checkpoint():
         return "it runs inside a checkpoint of the whole model"
     if is_capturing():
         return "the step is being captured in a graph of the caller's"

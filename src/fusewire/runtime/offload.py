@@ -57,7 +57,7 @@ def _size(nbytes: float) -> str:
 
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
-    return torch.get_device_module(device).Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+    return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -52,7 +52,7 @@ def as_before(chooser: object, choice: Choice) -> Choice:
     return choice
 
 
-def is_checkpointed() -> bool:
+def is_inside_a_checkpoint() -> bool:
     return _running_pass() is not None
 
 
