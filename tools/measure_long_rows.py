@@ -1,12 +1,10 @@
 """How time and memory grow with a row's length, and the longest row that fits a small GPU beside Unsloth's."""
 
-import argparse
 import concurrent.futures
 import dataclasses
 import random
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from fusewire.bench import models, runners, unsloth_peer
 from fusewire.bench.examples import IGNORED, Example, PaddedBatches
 from fusewire.bench.presets import PRESETS
 from fusewire.bench.results import OFFLOADING
+from tools.jobs import Measure
 
 DEVICE, GIB = torch.device("cuda"), 2**30
 _SCALED_LENGTHS = 8192, 81920
@@ -29,7 +28,7 @@ def row_of(length: int) -> Example:
     return Example(ids, [IGNORED] * (length * 2 // 5) + ids[length * 2 // 5 :])
 
 
-def growth() -> Callable[[], list[dict[str, Any]]]:
+def growth() -> Measure:
     """Builds `long`'s model and compiles. The result measures forward and backward, with `offload=True`."""
     models.quieten()
     recipe = PRESETS["long"]
@@ -55,8 +54,11 @@ def growth() -> Callable[[], list[dict[str, Any]]]:
     return lambda: [measured(length, is_padded) for length in _SCALED_LENGTHS for is_padded in (False, True)]
 
 
-def longest_rows() -> list[dict[str, Any]]:
-    """Llama 3 8B in nf4 with LoRA, through TRL's trainer. A line through three peaks gives the longest row."""
+def longest_rows() -> Measure:
+    """Llama 3 8B in nf4 with LoRA, through TRL's trainer. A line through three peaks gives the longest row.
+
+    Nothing is timed, so all is done before the result is called.
+    """
     recipe, rows = PRESETS["chat-lora"], list(map(row_of, _FITTED_LENGTHS))
     config = (recipe.config or {}) | {"max_position_embeddings": 2**18}
     counts = {"batch_size": 1, "length": _FITTED_LENGTHS[-1], "steps": len(rows), "passes": 1, "repeats": 1}
@@ -64,18 +66,16 @@ def longest_rows() -> list[dict[str, Any]]:
     comparison = runners.Comparison(recipe, PaddedBatches(rows, rows[:1], 1), DEVICE, {OFFLOADING: None})
     found, contenders = [], [OFFLOADING, unsloth_peer.NAME]
     with runners.runners(comparison, contenders) as run, concurrent.futures.ThreadPoolExecutor() as threads:
-        ended = threads.map(lambda contender: run(contender, lambda loss: None), contenders)  # Nothing is timed.
+        ended = threads.map(lambda contender: run(contender, lambda loss: None), contenders)
         for contender, result in zip(contenders, ended, strict=True):
             if result["status"] != "ok":
                 raise RuntimeError(f"{contender}: {result}")
             peaks = result["update_peak_bytes"][1:]
             slope, base = statistics.linear_regression(_FITTED_LENGTHS[1:], peaks)
-            line = {"GiB": [peak / GIB for peak in peaks], "longest row": round((_SMALL_GPU - base) / slope)}
+            line = {
+                "lengths": _FITTED_LENGTHS[1:],
+                "GiB": [peak / GIB for peak in peaks],
+                "longest row": round((_SMALL_GPU - base) / slope),
+            }
             found.append({"contender": contender, "losses": result["losses"], **line})
-    return found
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["growth", "longest"])
-    print(*(growth()() if parser.parse_args().what == "growth" else longest_rows()), sep="\n")
+    return lambda: found

@@ -1,10 +1,8 @@
 """Time one step of a GRPO preset's `generate` against its floor, and compare sampled with trained log-probabilities."""
 
-import argparse
 import copy
 import functools
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,6 +14,7 @@ from fusewire.bench import data, models
 from fusewire.bench.examples import PAD_TOKEN, PaddedBatches
 from fusewire.bench.presets import PRESETS
 from fusewire.bench.recipe import Recipe
+from tools.jobs import Measure
 
 _REPEATS, _COMPARED_TOKENS = 3, 48
 DEVICE = torch.device("cuda")
@@ -114,14 +113,8 @@ def step_times(ours: Rollouts, tokens: int) -> dict[str, float]:
     return {"generate": 1e3 * whole, "step": step, "floor": floor, "step over floor": step / floor}
 
 
-def prepared(preset: str) -> Callable[[], list[dict[str, float]]]:
+def prepared(preset: str) -> Measure:
     """Compiles and compares. The result does the timing."""
     ours, plain = both_sides(PRESETS[preset])
     found = gaps(ours, plain)
-    return lambda: [step_times(ours, PRESETS[preset].answer_length), found]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("preset", choices=[name for name, recipe in PRESETS.items() if recipe.method == "GRPO"])
-    print(*prepared(parser.parse_args().preset)(), sep="\n")
+    return lambda: [{"preset": preset} | step_times(ours, PRESETS[preset].answer_length) | found]
