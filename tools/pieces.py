@@ -24,9 +24,9 @@ ON_A_GPU: Pieces = {
         "gemma": compared("gemma", "unsloth"),
         "experts-lora": compared("experts-lora", "unsloth"),
     },
-    "notebook": {"notebook": compared("notebook", "compile unsloth", steps=6, passes=3, profile=True)},
+    "notebook": {"notebook": compared("notebook", "compile unsloth", steps=6, passes=3)},
     "chats": {"chat-lora": compared("chat-lora", "unsloth", steps=6, trainer=True, recompute=True)},
-    "four-bits": {"chat-lora-nf4": compared("chat-lora", "unsloth", steps=6, four_bit=True, recompute=True)},
+    "four-bits": {"notebook-nf4": compared("notebook", "unsloth", steps=6, passes=3, four_bit=True)},
     "long-rows": {
         "long": compared("long", "unsloth", offload=True),
         "growth": in_a_process(measure_long_rows.growth),
@@ -34,7 +34,7 @@ ON_A_GPU: Pieces = {
     },
     "decoders": {
         "llama-1b": compared("llama-1b", "eager torchao compile liger", _EVERY_PRECISION, steps=10),
-        "llama-8b-8l": compared("llama-8b-8l", "eager torchao compile liger", _EVERY_PRECISION, steps=8, **_LEAN),
+        "llama-8b-8l": compared("llama-8b-8l", "torchao compile", _FP8, steps=8, **_LEAN),
         "experts": compared("experts", "compile", _FP8, steps=12, **_LEAN),
     },
     "other-models": {
