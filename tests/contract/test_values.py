@@ -21,6 +21,10 @@ from tests.support.contract import (
 )
 
 
+def has_delta_rule_kernels(keys):
+    return keys.dtype is not torch.float32 or 8 <= keys.shape[-1] <= 64
+
+
 @every_spec
 @every_dtype
 @pytest.mark.parametrize("shape", [SHAPE, (40, 768)], ids=str)
@@ -54,7 +58,10 @@ def test_any_width(spec, shape, backend):
     is_recurrent = spec.name == "gated_delta_rule"
     if (spec.products or is_recurrent) and backend.interpreted and shape[1] > 1000:
         pytest.skip("too many tiles for the interpreter")
-    assert_within_tolerance(spec, spec.build(shape, torch.float32, backend.device), backend)
+    inputs = spec.build(shape, torch.float32, backend.device)
+    if is_recurrent:
+        backend.has_kernels &= has_delta_rule_kernels(inputs["k"])
+    assert_within_tolerance(spec, inputs, backend)
 
 
 @every_spec
@@ -86,8 +93,8 @@ def test_random_shapes_and_strides(spec, backend, data):
     dtype = data.draw(st.sampled_from([torch.float32, torch.float16] + [torch.bfloat16] * (not backend.interpreted)))
     layouts = st.sampled_from(list(LAYOUTS))
     inputs = {name: laid_out(t, data.draw(layouts)) for name, t in spec.build(shape, dtype, backend.device).items()}
-    if spec.name == "gated_delta_rule":  # In float32, keys wider than 64 are left to the reference.
-        backend.has_kernels = backend.name == "triton" and (dtype is not torch.float32 or inputs["k"].shape[-1] <= 64)
+    if spec.name == "gated_delta_rule":
+        backend.has_kernels = backend.name == "triton" and has_delta_rule_kernels(inputs["k"])
     torch.manual_seed(0)
     grads = [laid_out(grad, data.draw(layouts)) for grad in grads_for(spec, inputs)]
     assert_within_tolerance(spec, inputs, backend, grads)

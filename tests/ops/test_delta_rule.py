@@ -138,6 +138,13 @@ def test_other_heads(heads, widths, backend):
     assert_is_the_recurrence(RAGGED, inputs, backend)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_very_narrow_keys_do_not_cancel(seed, backend):
+    torch.manual_seed(seed)
+    inputs = random_inputs((0, 200), torch.float32, backend.device, widths=(2, 1))
+    assert_is_the_recurrence((0, 200), inputs, backend, kernels=set())
+
+
 @pytest.mark.parametrize("reason", ["wide keys", "mixed dtypes"])
 def test_the_reference_serves_where_the_kernels_cannot(reason, backend):
     inputs = random_inputs((0, 3, 9), torch.float16, backend.device, widths=(130 if reason == "wide keys" else 8, 8))

@@ -17,6 +17,8 @@ from torch import Tensor
 
 # The tokens of a sequence that are solved together. The state is carried only from one chunk to the next.
 CHUNK = 64
+# Narrower keys overlap so much that such a chunk's sums cancel, beyond float32's tolerance. They take short chunks.
+LEAST_KEY_WIDTH, SHORT_CHUNK = 8, 8
 # Added to the sum of squares by `normalize_qk`.
 NORM_EPS = 1e-6
 

@@ -19,7 +19,9 @@ from torch import Tensor
 
 from fusewire.kernels.delta_rule import (
     CHUNK,
+    LEAST_KEY_WIDTH,
     NORM_EPS,
+    SHORT_CHUNK,
     DeltaRuleGradients,
     DeltaRuleKept,
     DeltaRuleResult,
@@ -65,9 +67,10 @@ class _Chunks(NamedTuple):
     inverse: Tensor
 
 
-def _find_slots(v: Tensor, cu_seqlens: Tensor | None) -> _Slots:
+def _find_slots(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> _Slots:
     lanes, length = v.shape[0] if v.ndim == 4 else 1, v.shape[-3]
-    token, chunk = torch.arange(lanes * length, device=v.device), max(1, min(CHUNK, length))
+    chunk = max(1, min(CHUNK if k.shape[-1] >= LEAST_KEY_WIDTH else SHORT_CHUNK, length))
+    token = torch.arange(lanes * length, device=v.device)
     if cu_seqlens is None:
         slots = max(1, (length + chunk - 1) // chunk)
         sequence = torch.arange(lanes + 1, device=v.device)
@@ -170,7 +173,7 @@ def delta_rule_fwd(
 ) -> DeltaRuleResult:
     """`keep` says that a backward pass will follow, which is faster if it is given the result's `kept`."""
     with _without_autocast(v):
-        slots = _find_slots(v, cu_seqlens)
+        slots = _find_slots(k, v, cu_seqlens)
         chunks = _solve_chunks((q, k, v, g, beta), slots, scale, normalize_qk, widened(q, k, v, g, beta, initial_state))
         states, errors, after = _carry_state(chunks, slots, initial_state)
         output = chunks.since_start * (chunks.q @ states) + chunks.scores @ (chunks.beta * errors)
@@ -226,7 +229,7 @@ def delta_rule_bwd(
     The gradients of `q`, `k` and `v` are written `into` any tensors given, which must not overlap another argument.
     """
     with _without_autocast(v):
-        slots, wide = _find_slots(v, cu_seqlens), widened(q, k, v, g, beta, initial_state)
+        slots, wide = _find_slots(k, v, cu_seqlens), widened(q, k, v, g, beta, initial_state)
         chunks = _solve_chunks((q, k, v, g, beta), slots, scale, normalize_qk, wide)
         states, errors, _ = _carry_state(chunks, slots, initial_state)
         dy = _to_chunks(dy, slots, q.shape[-2], wide)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewire.kernels.delta_rule import LEAST_KEY_WIDTH
 from fusewire.kernels.triton.overlap import follower
 from fusewire.runtime import devices
 from fusewire.runtime.launch import Launch
@@ -55,9 +56,11 @@ def _sizes(
     shared_memory: int, dtype: torch.dtype, normalizes: bool, key_heads: int, key_width: int, heads: int, width: int
 ) -> Sizes | None:
     key_tile = next((tile for tile in _KEY_TILES.get(dtype.itemsize, ()) if tile >= key_width), None)
+    is_float32 = dtype is torch.float32
     if key_tile is None or heads * max(width, key_width) > MOST_ROW_STRIDE:
         return None
-    is_float32 = dtype is torch.float32
+    if is_float32 and key_width < LEAST_KEY_WIDTH:  # The kernels have no short chunks.
+        return None
     stages = 1 if is_float32 or shared_memory < 99 * 1024 else 2 if shared_memory < 163 * 1024 else 3
     return Sizes(key_heads, heads, key_width, width, is_float32, normalizes, key_tile, stages)
 
