@@ -1,3 +1,4 @@
+import collections
 import re
 import shlex
 import subprocess
@@ -12,8 +13,7 @@ from fusewire import cli
 from fusewire.bench.files import manifest
 from tests.support import models
 from tools import update_docs
-
-PAGES = (update_docs.ROOT / "README.md", *sorted((update_docs.ROOT / "docs").glob("*.md")))
+from tools.update_docs import PAGES
 
 
 def blocks(language):
@@ -45,8 +45,17 @@ def test_commands_exist_and_take_their_options(code):
 
 
 def test_the_published_figures_are_those_of_the_result_files():
-    for path, text in update_docs.documents().items():
+    documents = update_docs.documents()
+    assert documents.keys() == {*PAGES, *update_docs.PLOTS.iterdir()}, "run `make docs`"
+    for path, text in documents.items():
         assert path.read_text(encoding="utf-8") == text, "run `make docs`"
+
+
+def test_no_case_is_published_for_two_gpus():
+    gpus = [jobs for name, jobs in update_docs.published().items() if name != update_docs.CPU]
+    cases = collections.Counter(row["case"] for jobs in gpus for rows in jobs.values() for row in rows if "case" in row)
+    assert cases
+    assert not [case for case, count in cases.items() if count > 1], "delete the superseded rows"
 
 
 def test_the_documented_manifest_reads():

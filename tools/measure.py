@@ -1,14 +1,12 @@
 """Measure the manual's figures on this machine's GPU, or without one on its CPU, a piece at a time.
 
-A piece's jobs warm up side by side, and are timed alone. Each job's rows go to a file in the folder as it ends, and a
-job whose file is there is not run again.
+A piece's jobs warm up side by side, and are timed alone. As a job ends, its rows replace its old ones in the folder.
+A job whose rows are of the present source is not run again.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
-import hashlib
-import json
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -16,37 +14,26 @@ from pathlib import Path
 
 import torch
 
-import fusewire
-from fusewire.bench import machine, results
-from fusewire.bench.results import Row
-from tools import pieces
+from fusewire.bench import machine
+from fusewire.bench.errors import UsageError
+from tools import pieces, result_folders
 from tools.jobs import Job
 
-DIGEST_FILE = "source.sha256"
 
-
-def source_digest() -> str:
-    """Of the package's source, which a machine without git can tell too."""
-    root, digest = Path(fusewire.__file__).parent, hashlib.sha256()
-    for path in sorted(root.rglob("*")):
-        if path.suffix in (".py", ".cpp", ".h", ".cu", ".cuh"):
-            digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
-    return digest.hexdigest()
-
-
-def claim(folder: Path) -> None:
-    """All the figures in a folder are of one source."""
-    noted, digest = folder / DIGEST_FILE, source_digest() + "\n"
-    if noted.exists() and noted.read_text(encoding="utf-8") != digest:
-        raise ValueError(f"the figures in {folder} are of another version of the source: name a new folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    noted.write_text(digest, encoding="utf-8")
+def check_device(folder: Path, device: torch.device) -> None:
+    """A folder is for one machine, so another must not replace its rows."""
+    ours = machine.device_name(device)
+    for job, rows in result_folders.read(folder).items():
+        if (theirs := rows[0]["machine"]["device"]) != ours:
+            raise UsageError(f"{job} in {folder} ran on {theirs}, and this machine has {ours}: name another folder")
 
 
 def measure(jobs: Mapping[str, Job], device: torch.device, folder: Path) -> list[str]:
-    """The jobs that have failed. Rows of `compare` and `bench` go to NAME.jsonl, and other rows to NAME.json."""
-    failed, start = [], time.monotonic()
-    stacks = {name: contextlib.ExitStack() for name in jobs if not list(folder.glob(f"{name}.json*"))}
+    """The jobs that have failed."""
+    failed, start, saved = [], time.monotonic(), result_folders.read(folder)
+    stacks = {name: contextlib.ExitStack() for name in jobs if not result_folders.is_current(saved.get(name, []))}
+    if not stacks:
+        return []
 
     def say(news: str) -> None:
         print(f"{time.monotonic() - start:.0f} s: {news}", flush=True)
@@ -62,21 +49,12 @@ def measure(jobs: Mapping[str, Job], device: torch.device, folder: Path) -> list
         for name, stack in stacks.items():
             try:
                 with stack:
-                    _write(warm[name].result()(), folder / name)
+                    result_folders.write(folder, name, warm[name].result()())
                 say(f"{name} has ended")
             except Exception as error:  # The other jobs have paid for their warm-up already.
                 say(f"{name} has failed: {error!r}")
                 failed.append(name)
     return failed
-
-
-def _write(rows: Sequence[Row], stem: Path) -> None:
-    if "kind" in rows[0]:
-        with results.writer(stem.with_name(f"{stem.name}.jsonl")) as write:
-            for row in rows:
-                write(row)
-    else:
-        stem.with_name(f"{stem.name}.json").write_text(json.dumps(rows, indent=1) + "\n", encoding="utf-8")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -91,8 +69,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if unknown := [name for names in rounds for name in names if name not in known]:
         parser.error(f"there is no piece {unknown[0]!r} for this machine: choose among {', '.join(known)}")
     try:
-        claim(options.folder)
-    except (OSError, ValueError) as error:
+        options.folder.mkdir(parents=True, exist_ok=True)
+        check_device(options.folder, device)
+    except (OSError, UsageError) as error:
         parser.error(str(error))
     failed = []
     for names in rounds:

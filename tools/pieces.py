@@ -26,7 +26,10 @@ ON_A_GPU: Pieces = {
     },
     "notebook": {"notebook": compared("notebook", "compile unsloth", steps=6, passes=3)},
     "chats": {"chat-lora": compared("chat-lora", "unsloth", steps=6, trainer=True, recompute=True)},
-    "four-bits": {"notebook-nf4": compared("notebook", "unsloth", steps=6, passes=3, four_bit=True)},
+    "four-bits": {
+        "notebook-nf4": compared("notebook", "unsloth", steps=6, passes=3, four_bit=True),
+        "chat-lora-nf4": compared("chat-lora", "unsloth", steps=6, four_bit=True),
+    },
     "long-rows": {
         "long": compared("long", "unsloth", offload=True),
         "growth": in_a_process(measure_long_rows.growth),
@@ -36,6 +39,10 @@ ON_A_GPU: Pieces = {
         "llama-1b": compared("llama-1b", "eager torchao compile liger", _EVERY_PRECISION, steps=10),
         "llama-8b-8l": compared("llama-8b-8l", "torchao compile", _FP8, steps=8, **_LEAN),
         "experts": compared("experts", "compile", _FP8, steps=12, **_LEAN),
+    },
+    "decoder-variants": {
+        "llama-1b-lora": compared("llama-1b", "compile liger", steps=10, lora=16),
+        "llama-1b-varying": compared("llama-1b", "compile liger", steps=12, vary_lengths=True),
     },
     "other-models": {
         "vit-h": compared("vit-h", "torchao compile", _FP8, steps=10),

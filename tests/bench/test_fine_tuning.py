@@ -9,7 +9,6 @@ from fusewire.bench import compare, course, examples, kernel_kinds, models, trai
 from fusewire.bench.errors import UsageError
 from fusewire.bench.examples import IGNORED, Example, PaddedBatches
 from fusewire.bench.kernel_kinds import Kernel
-from tools import update_docs
 
 CPU = torch.device("cpu")
 NARROW = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300, "head_dim": 8}
@@ -105,20 +104,3 @@ def test_the_trainer_makes_the_same_updates_as_the_plain_loop():
     plain, through = train(TINY), train(dataclasses.replace(TINY, trainer=True))
     assert through["losses"] == pytest.approx(plain["losses"], rel=1e-4)
     assert through["held_out_loss"] == pytest.approx(plain["held_out_loss"], rel=1e-4)
-
-
-def test_the_results_page_holds_each_run_of_ours_to_the_fastest_peer_of_its_job():
-    def job(**times):
-        run = {"status": "ok", "spread": 0.01, "peak_bytes": 2**30, "held_out_loss": 2.0, "layers_in_8_bits": 1}
-        contenders = {name: run | {"step_ms": ms, "first_pass_ms": 1.5 * ms} for name, ms in times.items()}
-        row = {"kind": "training", "case": "a job", "model": "notebook", "steps": 8, "machine": {"device": "GPU"}}
-        return row | {"fine_tuning": {"real_share": 0.5}, "contenders": contenders}
-
-    ours = {"fusewire": 200, "fusewire recompute=auto fp8-all": 100}
-    machines = {"gpu": [job(compile=800, unsloth=600, **ours), job(fusewire=40)]}
-    section, plots = update_docs.fine_tuning(machines)
-    for line in ("| 200 | 1.0% | 3.00× | 300 (1.50×) |", "| 100 | 1.0% | 6.00× |", "| 40.0 | 1.0% | 60.0 (1.50×) |"):
-        assert line in section
-    assert "6.00" in plots["plots/gpu-fine-tuning.svg"]
-    assert "a job" not in update_docs.steps(machines) + update_docs.steps_in_8_bits(machines)
-    assert not update_docs.headline(machines["gpu"])

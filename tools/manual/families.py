@@ -10,8 +10,8 @@ import fusewire as fw
 from fusewire.plan.attention_step import AttentionSettings
 from tests.support import graphs
 from tests.support.families import FAMILIES
+from tools.manual.tables import plain
 
-_MARK = "<!-- Written by `make docs`. -->\n\n"
 _COLUMNS = {
     "norms": "_norm",
     "MLPs": r"(elu|glu)_mlp",
@@ -49,9 +49,5 @@ def _line(family: str) -> list[str]:
     return [family, *_padding_and_graphs(family), *fused]
 
 
-def refreshed(page: str) -> str:
-    """The page with a new table behind the mark."""
-    header = ["family", "padding dropped", "graphs", *_COLUMNS]
-    lines = [header, ["---"] * len(header), *map(_line, FAMILIES)]
-    before, _, rest = page.partition(_MARK)
-    return before + _MARK + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n" + rest.partition("\n\n")[2]
+def families() -> str:
+    return plain(["family", "padding dropped", "graphs", *_COLUMNS], map(_line, FAMILIES))
