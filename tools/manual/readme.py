@@ -91,6 +91,9 @@ def cpu(jobs: Jobs) -> str:
         [f"LayerNorm, the geometric mean of {len(norms)} shapes", f"{statistics.geometric_mean(norms):.1f}×"],
         ["LayerNorm, the worst of them", f"{min(norms):.2f}×"],
         ["The scaler, clipping and AdamW", f"{speed_up(jobs['update'][0]):.1f}×"],
-        ["A step of GPT-2, which is mostly matrix products", f"{step['eager']['step_ms'] / step[OURS]['step_ms']:.2f}×"],
+        [
+            "A step of GPT-2, which is mostly matrix products",
+            f"{step['eager']['step_ms'] / step[OURS]['step_ms']:.2f}×",
+        ],
     ]
     return plain(["on two Zen 5 cores", "speed over torch"], lines)
