@@ -77,7 +77,8 @@ ON_A_CPU: Pieces = {
     "layer-norm": {"layer-norm": benched("layernorm", "eager onnxruntime")},
     "other-operators": {
         "poly-norm": benched("poly_norm", "eager compile", shapes=["2048x2048"]),
-        "gemm-gelu": benched("gemm-gelu", "eager"),
+        # Without instructions for float16, torch takes 100 times as long in it. That ratio would say nothing of ours.
+        "gemm-gelu": benched("gemm-gelu", "eager", filter="float32"),
         "int8": benched("gelu_mlp.int8", "eager", shapes=["2048x1024x4096"]),
         "update": benched("loss-scaling", "", filter="124M"),
     },

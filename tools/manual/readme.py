@@ -96,4 +96,4 @@ def cpu(jobs: Jobs) -> str:
             f"{step['eager']['step_ms'] / step[OURS]['step_ms']:.2f}×",
         ],
     ]
-    return plain(["on two Zen 5 cores", "speed over torch"], lines)
+    return plain(["on two Zen 3 cores", "speed over torch"], lines)
