@@ -1,7 +1,7 @@
 """Measure the manual's figures on this machine's GPU, or without one on its CPU, a piece at a time.
 
 A piece's jobs warm up side by side, and are timed alone. As a job ends, its rows replace its old ones in the folder.
-A job whose rows are of the present source is not run again.
+A job whose rows are of the present source is not run again, unless its timings were disturbed.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import torch
 
 from fusewire.bench import machine
 from fusewire.bench.errors import UsageError
+from fusewire.bench.results import Row
 from tools import pieces, result_folders
 from tools.jobs import Job
 
@@ -28,10 +29,20 @@ def check_device(folder: Path, device: torch.device) -> None:
             raise UsageError(f"{job} in {folder} ran on {theirs}, and this machine has {ours}: name another folder")
 
 
+def disturbed(rows: Sequence[Row]) -> list[str]:
+    """The cases in which a pass's quartiles lie further apart than its median is long, for any contender."""
+
+    def is_disturbed(entry: Row) -> bool:
+        return any(entry[stage]["spread"] > 1 for stage in ("forward", "backward") if stage in entry)
+
+    return [row["case"] for row in rows if any(map(is_disturbed, row.get("contenders", {}).values()))]
+
+
 def measure(jobs: Mapping[str, Job], device: torch.device, folder: Path) -> list[str]:
     """The jobs that have failed."""
     failed, start, saved = [], time.monotonic(), result_folders.read(folder)
-    stacks = {name: contextlib.ExitStack() for name in jobs if not result_folders.is_current(saved.get(name, []))}
+    done = {name for name, rows in saved.items() if result_folders.is_current(rows) and not disturbed(rows)}
+    stacks = {name: contextlib.ExitStack() for name in jobs if name not in done}
     if not stacks:
         return []
 
@@ -49,8 +60,10 @@ def measure(jobs: Mapping[str, Job], device: torch.device, folder: Path) -> list
         for name, stack in stacks.items():
             try:
                 with stack:
-                    result_folders.write(folder, name, warm[name].result()())
-                say(f"{name} has ended")
+                    rows = warm[name].result()()
+                    result_folders.write(folder, name, rows)
+                cases = ", ".join(disturbed(rows))
+                say(f"{name} has ended" + (f", but should run again: {cases} had disturbed timings" if cases else ""))
             except Exception as error:  # The other jobs have paid for their warm-up already.
                 say(f"{name} has failed: {error!r}")
                 failed.append(name)

@@ -55,6 +55,17 @@ def test_it_resumes(tmp_path, events):
     assert sources(tmp_path) == dict.fromkeys("abc", result_folders.source_digest())
 
 
+def test_a_job_with_a_disturbed_timing_is_named_and_runs_again(tmp_path, events, capsys, monkeypatch):
+    with monkeypatch.context() as noisy:
+        noisy.setitem(TIMED["contenders"]["eager"]["forward"], "spread", 2.4)
+        measure.main([str(tmp_path)])
+    assert f"{TIMED['case']} had disturbed timings" in capsys.readouterr().out
+    events.clear()
+    measure.main([str(tmp_path)])
+    assert events == ["warm a", "time a"]
+    assert "disturbed" not in capsys.readouterr().out
+
+
 def test_a_new_source_replaces_the_rows_of_the_jobs_that_end_well(tmp_path, events, monkeypatch):
     measure.main([str(tmp_path)])
     old = result_folders.source_digest()
