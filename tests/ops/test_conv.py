@@ -143,7 +143,7 @@ def test_silu_far_from_zero(backend):
     assert_ran(backend, "conv_forward", "conv_backward")
 
 
-@pytest.mark.parametrize("bounds", [[0, 99], [3, 2, -5, 1], [-7, 2**31 - 1, 4], [0]], ids=str)
+@pytest.mark.parametrize("bounds", [[0, 99], [3, 2, -5, 1], [-7, 2**31 - 1, 4]], ids=str)
 @pytest.mark.slow(when=lambda interpreted, bounds: interpreted and len(bounds) != 3)
 def test_wrong_bounds_read_nothing_outside_the_tensors(bounds, triton_backend):
     inputs = inputs_for((0,) * (len(bounds) - 1), 4, triton_backend.device)
@@ -155,6 +155,11 @@ def test_wrong_bounds_read_nothing_outside_the_tensors(bounds, triton_backend):
     gradients = torch.autograd.grad(y.sum() + state.sum(), list(inputs.values()))
     assert all(tensor.isfinite().all() for tensor in (y, state, *gradients))
     assert_ran(triton_backend, "conv_forward", "conv_final_state", "conv_backward")
+
+
+def test_bounds_without_a_sequence_are_refused():
+    with pytest.raises(ValueError, match="cu_seqlens must hold at least one start and the end"):
+        fw.causal_conv1d(torch.randn(1, 6, 24), torch.randn(24, 4), cu_seqlens=torch.zeros(1, dtype=torch.int32))
 
 
 @pytest.mark.slow(when=lambda interpreted: interpreted)

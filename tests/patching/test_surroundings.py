@@ -76,7 +76,7 @@ def overridden(kind, model, losses):
 def overridden_model(model, losses):
     def forward(self, input_ids, attention_mask, labels, **others):
         hidden = self.model(input_ids, attention_mask).last_hidden_state
-        loss = self.loss_function(self.lm_head(hidden), labels, 99) + hidden.sum(1).square().mean()
+        loss = self.loss_function(self.lm_head(hidden), labels, 99) + hidden.mean(1).square().mean()
         return transformers.modeling_outputs.CausalLMOutput(loss, self.lm_head(hidden))
 
     return mock.patch.object(transformers.LlamaForCausalLM, "forward", forward)

@@ -47,7 +47,9 @@ def on_the_device():
 def test_the_unpatched_gradients(family, monkeypatch):
     monkeypatch.setattr(offload, "_PIECE_BYTES", 1000)
     monkeypatch.setattr(mlp_tiles, "_rows_in_a_tile", lambda *arguments: 16)
-    patched, plain = twins(decoder(family, **({"layer_types": None} if "5" in family else {})), DEVICE, offload=True)
+    # A delta net's first outputs can be nearly zero. With a small eps, their norm magnifies eager's rounding and ours.
+    settings = {"layer_types": None, "rms_norm_eps": 1e-2} if family == "qwen3_5_text" else {}
+    patched, plain = twins(decoder(family, **settings), DEVICE, offload=True)
     assert_same_step(patched, plain, batch())
     assert did(patched, "recompute") == OFFLOADED
     assert did(patched, "unpad").startswith("dropped")
