@@ -16,6 +16,7 @@ import torch
 
 from fusewire.bench import machine
 from fusewire.bench.errors import UsageError
+from fusewire.bench.reports import figures
 from fusewire.bench.results import Row
 from tools import pieces, result_folders
 from tools.jobs import Job
@@ -33,7 +34,7 @@ def disturbed(rows: Sequence[Row]) -> list[str]:
     """The cases in which a pass's quartiles lie further apart than its median is long, for any contender."""
 
     def is_disturbed(entry: Row) -> bool:
-        return any(entry[stage]["spread"] > 1 for stage in ("forward", "backward") if stage in entry)
+        return any(entry[stage]["spread"] > 1 for stage in figures.PASSES if stage in entry)
 
     return [row["case"] for row in rows if any(map(is_disturbed, row.get("contenders", {}).values()))]
 

@@ -7,7 +7,7 @@ from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.reports import figures, formats
 from fusewire.bench.reports.tables import Table, figure
 from fusewire.bench.results import OURS, Row, is_ours
-from tools.manual.rows import Machines, operator_entries, our_runs, peer_runs, training
+from tools.manual.rows import Machines, operator_entries, our_runs, peak_gib, peer_runs, training
 
 
 class Contest(NamedTuple):
@@ -34,7 +34,7 @@ class Contest(NamedTuple):
 
 
 def step_figures(run: Row) -> dict[str, float]:
-    return {"step, ms": run["step_ms"], "peak GiB": run["peak_bytes"] / 2**30}
+    return {"step, ms": run["step_ms"], "peak GiB": peak_gib(run)}
 
 
 def operator_figures(entry: Row, ours: Row) -> dict[str, float]:

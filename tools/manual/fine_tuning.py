@@ -5,7 +5,7 @@ import statistics
 from fusewire.bench.reports import figures
 from fusewire.bench.reports.tables import figure, over_steady
 from fusewire.bench.results import Row
-from tools.manual.rows import Machines, training
+from tools.manual.rows import Machines, peak_gib, training
 from tools.manual.tables import markdown
 
 
@@ -35,7 +35,7 @@ def job_table(machine: str, row: Row) -> str:
             "over the fastest peer": f"{speed_ups[name]:.2f}×" if name in speed_ups else "",
             "first pass, ms": over_steady(run, "first_pass_ms"),
             "new batches, ms": over_steady(run, "new_batches_ms"),
-            "peak GiB": f"{run['peak_bytes'] / 2**30:.1f}",
+            "peak GiB": f"{peak_gib(run):.1f}",
             "reserved GiB": f"{run['reserved_bytes'] / 2**30:.1f}" if run.get("reserved_bytes") else "",
             "held-out loss": f"{run['held_out_loss']:.4f}",
         }

@@ -5,7 +5,7 @@ import statistics
 from fusewire.bench.reports import figures
 from fusewire.bench.reports.tables import figure
 from fusewire.bench.results import Row
-from tools.manual.rows import Machines, operator_entries
+from tools.manual.rows import Machines, operator_entries, peak_gib
 from tools.manual.tables import markdown
 
 
@@ -36,7 +36,7 @@ def loss_memory(machines: Machines) -> str:
 
 def experts(machines: Machines) -> str:
     def cell(entry: Row) -> str:
-        memory = f" / {entry['peak_bytes'] / 2**30:.1f}" if entry.get("peak_bytes") else ""
+        memory = f" / {peak_gib(entry):.1f}" if entry.get("peak_bytes") else ""
         return figure(figures.total(entry) / 1e3) + memory + " (wrong)" * (entry["status"] == "wrong")
 
     lines = [

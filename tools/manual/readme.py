@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fusewire.bench.reports import figures
 from fusewire.bench.results import OFFLOADING, OURS, RECOMPUTING, Row
 from tools.manual.fine_tuning import median_update
-from tools.manual.rows import our_runs
+from tools.manual.rows import our_runs, peak_gib
 from tools.manual.tables import plain
 from tools.result_folders import Jobs
 
@@ -49,10 +49,6 @@ def cautious_times(row: Row, peer: str, run: str) -> Times:
     return min(both, key=lambda times: times.speed_up)
 
 
-def _gib(run: Row) -> float:
-    return run["peak_bytes"] / 2**30
-
-
 def _job_line(headline: Headline, row: Row) -> list[str]:
     runs, times = row["contenders"], cautious_times(row, "unsloth", headline.run)
     speed_up = times.ratio()
@@ -60,9 +56,9 @@ def _job_line(headline: Headline, row: Row) -> list[str]:
         speed_up += f", and {cautious_times(row, 'compile', headline.run).ratio()} over `torch.compile`"
     if RECOMPUTING in runs:
         ratio = cautious_times(row, "unsloth", RECOMPUTING).ratio()
-        speed_up += f', and {ratio} with `recompute="auto"` in {_gib(runs[RECOMPUTING]):.0f} GiB'
+        speed_up += f', and {ratio} with `recompute="auto"` in {peak_gib(runs[RECOMPUTING]):.0f} GiB'
     sides = (times.theirs, runs["unsloth"]), (times.ours, runs[headline.run])
-    return [headline.label, *(f"{ms:,.0f} ms, {_gib(run):.1f} GiB" for ms, run in sides), speed_up]
+    return [headline.label, *(f"{ms:,.0f} ms, {peak_gib(run):.1f} GiB" for ms, run in sides), speed_up]
 
 
 def fine_tuning(jobs: Jobs) -> str:
@@ -74,7 +70,7 @@ def full_batches(folders: dict[str, Jobs]) -> str:
     def line(job: str, machine: str, row: Row) -> list[str]:
         peers, ours, fastest = row["contenders"], our_runs(row), figures.fastest_peer(row, False)
         runs = peers.get("eager"), fastest, ours[None], peers.get("torchao"), ours.get("fp8-all")
-        cells = [f"{run['step_ms']:,.0f} ms, {_gib(run):.0f} GiB" if run else "" for run in runs]
+        cells = [f"{run['step_ms']:,.0f} ms, {peak_gib(run):.0f} GiB" if run else "" for run in runs]
         return [f"`{job}`", machine.upper(), *cells]
 
     header = ["model", "GPU", "eager", "fastest 16-bit peer", "fusewire", "torchao's fp8", 'fusewire `"fp8-all"`']

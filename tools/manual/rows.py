@@ -10,6 +10,10 @@ from fusewire.bench.results import OURS, Row, is_ours
 Machines = dict[str, list[Row]]
 
 
+def peak_gib(run: Row) -> float:
+    return run["peak_bytes"] / 2**30
+
+
 def training(machines: Machines) -> list[tuple[str, Row]]:
     every = ((machine, row) for machine, rows in machines.items() for row in rows)
     return [(machine, row) for machine, row in every if row["kind"] == "training"]

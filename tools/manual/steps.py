@@ -4,7 +4,7 @@ from fusewire.bench.reports import figures
 from fusewire.bench.reports.tables import figure
 from fusewire.bench.results import OURS, Row
 from fusewire.quant.recipe import RECIPES
-from tools.manual.rows import Machines, our_runs, peer_runs, training
+from tools.manual.rows import Machines, our_runs, peak_gib, peer_runs, training
 from tools.manual.tables import markdown
 
 
@@ -13,7 +13,7 @@ def full_batches(machines: Machines) -> list[tuple[str, Row]]:
 
 
 def time_and_memory(run: Row) -> str:
-    return f"{figure(run['step_ms'])} / {run['peak_bytes'] / 2**30:.1f}"
+    return f"{figure(run['step_ms'])} / {peak_gib(run):.1f}"
 
 
 def over_fastest_peer(row: Row, precision: str | None) -> float:
