@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.reports import figures, formats
 from fusewire.bench.reports.tables import Table, figure
-from fusewire.bench.results import OURS, Row, is_ours
-from tools.manual.rows import Machines, operator_entries, our_runs, peak_gib, peer_runs, training
+from fusewire.bench.results import OURS, Row
+from tools.manual.rows import Machines, operator_entries, our_runs, peak_gib, training
 
 
 class Contest(NamedTuple):
@@ -57,13 +56,12 @@ def contests(machines: Machines) -> Iterator[Contest]:
 
     for machine, row in training(machines):
         for precision, run in our_runs(row).items():
-            peers = peer_runs(row, False) | (peer_runs(row, True) if precision else {})
+            peers = figures.peer_runs(row, precision is not None)
             names = machine, f"training in {precision}" if precision else "training", row["case"]
             yield from against(names, step_figures(run), {name: step_figures(peer) for name, peer in peers.items()})
     for machine, operator, row, entry in operator_entries(machines):
-        others = {n: e for n, e in row["contenders"].items() if not is_ours(n) and n not in ("floor", *QUANTIZED_PEERS)}
         names = machine, operator, row["case"].removeprefix(f"{row['operator']} ")
-        peers = {name: operator_figures(other, entry) for name, other in others.items()}
+        peers = {name: operator_figures(other, entry) for name, other in figures.peer_entries(row).items()}
         yield from against(names, operator_figures(entry, entry), peers)
 
 

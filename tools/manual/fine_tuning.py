@@ -2,6 +2,7 @@
 
 import statistics
 
+from fusewire.bench import course
 from fusewire.bench.reports import figures
 from fusewire.bench.reports.tables import figure, over_steady
 from fusewire.bench.results import Row
@@ -11,8 +12,7 @@ from tools.manual.tables import markdown
 
 def median_update(row: Row, run: Row) -> float:
     """Of the pass whose mean is the steady time."""
-    last = row["steps"] * row["fine_tuning"]["passes"]
-    return statistics.median(run["update_ms"][last - row["steps"] : last])
+    return statistics.median(run["update_ms"][course.last_pass(row["steps"], row["fine_tuning"]["passes"])])
 
 
 def job_speed_ups(row: Row) -> dict[str, float]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from fusewire.bench.peers import QUANTIZED_PEERS
 from fusewire.bench.reports import figures
-from fusewire.bench.results import OURS, Row, is_ours
+from fusewire.bench.results import OURS, Row
 
 # Such rows, by the name of their machine's folder.
 Machines = dict[str, list[Row]]
@@ -26,11 +25,6 @@ def our_runs(row: Row) -> dict[str | None, Row]:
         if (precision := figures.precision_of(row, name)) is None or run["layers_in_8_bits"]:
             runs.setdefault(precision, run)
     return runs
-
-
-def peer_runs(row: Row, in_8_bits: bool) -> dict[str, Row]:
-    finished = {name: run for name, run in row["contenders"].items() if run["status"] == "ok" and not is_ours(name)}
-    return {name: run for name, run in finished.items() if (name.partition("+")[0] in QUANTIZED_PEERS) == in_8_bits}
 
 
 def operator_entries(machines: Machines) -> Iterator[tuple[str, str, Row, Row]]:

@@ -4,7 +4,7 @@ from fusewire.bench.reports import figures
 from fusewire.bench.reports.tables import figure
 from fusewire.bench.results import OURS, Row
 from fusewire.quant.recipe import RECIPES
-from tools.manual.rows import Machines, our_runs, peak_gib, peer_runs, training
+from tools.manual.rows import Machines, our_runs, peak_gib, training
 from tools.manual.tables import markdown
 
 
@@ -21,7 +21,8 @@ def over_fastest_peer(row: Row, precision: str | None) -> float:
 
 
 def steps(machines: Machines) -> str:
-    runs = [(machine, row, peer_runs(row, False)) for machine, row in full_batches(machines) if None in our_runs(row)]
+    rows = [(machine, row) for machine, row in full_batches(machines) if None in our_runs(row)]
+    runs = [(machine, row, figures.peer_runs(row, False)) for machine, row in rows]
     names = sorted({name for _, _, peers in runs for name in peers}, key=lambda name: (name != "eager", name))
     lines = []
     for machine, row, peers in runs:
@@ -51,7 +52,8 @@ def steps_in_8_bits(machines: Machines) -> str:
             if precision
         }
         if ours:
-            peers = {name: time_and_memory(run) for name, run in peer_runs(row, True).items()}
+            runs = figures.peer_runs(row, True)
+            peers = {name: time_and_memory(run) for name, run in runs.items() if figures.is_quantized(name)}
             in_order = {f"{OURS} {precision}": "" for precision in RECIPES if precision}
             lines.append({"case": row["case"], "machine": machine, **peers, **in_order | ours})
     return markdown("In 8 bits: ms per step / peak GiB (speed over the fastest peer in any precision)", lines)

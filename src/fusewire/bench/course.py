@@ -29,8 +29,13 @@ def profiled_updates(recipe: Recipe) -> list[range]:
 
 def _steady(recipe: Recipe) -> slice:
     if recipe.padded:
-        return slice((recipe.passes - 1) * recipe.steps, recipe.passes * recipe.steps)
+        return last_pass(recipe.steps, recipe.passes)
     return slice(min(_UNSTEADY_STEPS, recipe.steps - 1), None)
+
+
+def last_pass(steps: int, passes: int) -> slice:
+    """The steady updates of a fine-tuning job."""
+    return slice((passes - 1) * steps, passes * steps)
 
 
 def rate_factor(update: int, count: int) -> float:

@@ -23,10 +23,19 @@ def ours(row: Row) -> dict[str, Row]:
     return {n: e for n, e in row["contenders"].items() if is_ours(n) and e["status"] == "ok" and "forward" in e}
 
 
+def is_quantized(peer: str) -> bool:
+    return peer.partition("+")[0] in QUANTIZED_PEERS
+
+
+def peer_entries(row: Row) -> dict[str, Row]:
+    """An operator's peers that compute in the case's own dtype."""
+    return {n: e for n, e in row["contenders"].items() if not (is_ours(n) or n == "floor" or is_quantized(n))}
+
+
 def speed_up(row: Row, entry: Row) -> float | None:
-    """Over the fastest peer that computes in the case's own dtype."""
-    others = {n: e for n, e in row["contenders"].items() if not is_ours(n) and n not in ("floor", *QUANTIZED_PEERS)}
-    times = [total(other) for other in others.values() if all((key in other) == (key in entry) for key in PASSES)]
+    """Over the fastest peer that has the same passes."""
+    others = peer_entries(row).values()
+    times = [total(other) for other in others if all((key in other) == (key in entry) for key in PASSES)]
     return min(times) / total(entry) if times else None
 
 
@@ -75,13 +84,17 @@ def precision_of(row: Row, name: str) -> str | None:
     return suffix if suffix in RECIPES else None if suffix == "none" else row.get("precision")
 
 
-def fastest_peer(row: Row, in_8_bits: bool) -> Row | None:
-    """The fastest run that is not ours. Peers in 8 bits count only against our own 8 bits."""
-    runs = [
-        {"name": name, **run}
+def peer_runs(row: Row, in_8_bits: bool) -> dict[str, Row]:
+    """The finished runs that are not ours. Peers in 8 bits count only against our own 8 bits."""
+    return {
+        name: run
         for name, run in row["contenders"].items()
-        if run["status"] == "ok" and not is_ours(name) and (in_8_bits or name.partition("+")[0] not in QUANTIZED_PEERS)
-    ]
+        if run["status"] == "ok" and not is_ours(name) and (in_8_bits or not is_quantized(name))
+    }
+
+
+def fastest_peer(row: Row, in_8_bits: bool) -> Row | None:
+    runs = [{"name": name, **run} for name, run in peer_runs(row, in_8_bits).items()]
     return min(runs, key=lambda run: run["step_ms"], default=None)
 
 
