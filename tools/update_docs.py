@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGES = (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
 PLOTS = ROOT / "docs" / "plots"
 # The folders whose figures stand in the README and beside the features.
-GPU, CPU = "h200", "zen3"
+GPU, CPU = "h200", "xeon"
 _MARKED = re.compile(r"(?P<mark><!-- make docs: (?P<name>[\w ]+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 

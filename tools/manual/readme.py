@@ -92,4 +92,4 @@ def cpu(jobs: Jobs) -> str:
             f"{step['eager']['step_ms'] / step[OURS]['step_ms']:.2f}×",
         ],
     ]
-    return plain(["on two Zen 3 cores", "speed over torch"], lines)
+    return plain(["on two Xeon cores with AVX-512", "speed over torch"], lines)
