@@ -21,7 +21,7 @@ def compiled_ahead(
         context = multiprocessing.get_context("spawn")
         pools = [concurrent.futures.ProcessPoolExecutor(1, context) for _ in range(min(jobs, len(cases)))]
         for pool in pools:
-            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            stack.callback(pool.shutdown, cancel_futures=True)
         owners = [pools[index % len(pools)] for index in range(len(cases))]
         futures = [pool.submit(operators.warm, case, device, against) for pool, case in zip(owners, cases, strict=True)]
         for _ in concurrent.futures.as_completed(futures):
