@@ -15,6 +15,7 @@ from fusewire.bench.spec import Shape
 
 _REPEATS = 15
 _CHECKED_TENSORS = 8
+_GRADIENT_SIZE = 100.0
 # float32: the gradient read twice, and the parameter and both moments read and written.
 _UPDATE_BYTES_PER_PARAMETER = 32
 
@@ -89,7 +90,7 @@ def _run_updates(name: str, case: ListCase, device: torch.device) -> tuple[Tenso
     samples = []
     for step in range(_REPEATS + 2):
         # Made while the last ones still live, so that the gradients move on every step.
-        for param, grad in zip(params, _random(case, device, step + 1, 100.0), strict=True):
+        for param, grad in zip(params, _random(case, device, step + 1, _GRADIENT_SIZE), strict=True):
             param.grad = grad
         timing.synchronize(device)
         start = time.perf_counter()
@@ -97,7 +98,10 @@ def _run_updates(name: str, case: ListCase, device: torch.device) -> tuple[Tenso
         timing.synchronize(device)
         samples.append((time.perf_counter() - start) * 1e6)
     change = torch.cat([param.detach().flatten() for param in watched]) - before
-    alone = timing.time_stages({name: [lambda _: update()]}, device)[name][0]
+    grads = [param.grad for param in params if param.grad is not None]
+    # torch unscales in place. Unless they are refilled, the gradients soon become denormal, which is slow on a CPU.
+    stages: timing.Stages = [lambda _: [grad.fill_(_GRADIENT_SIZE) for grad in grads], lambda _: update()]
+    _, alone = timing.time_stages({name: stages}, device)[name]
     return change, {"forward": alone, "with_host": timing.summarise(samples[2:])}
 
 
