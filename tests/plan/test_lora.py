@@ -62,6 +62,26 @@ def test_one_pass_gives_both_gradients_through_the_second_matrix(rows, width, ra
     assert relative_error(dlora_b, dy.double().T @ low_rank.double()) < (5e-4 if dtype is torch.float16 else 2e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_adapter_whose_output_is_smaller_than_the_layers_rounding_keeps_its_effect(dtype):
+    model = padding.with_lora(models.language_model("llama").to(dtype), target_modules=["down_proj"])
+    # The inputs are large, so that the adapter's output stays within float16's range.
+    plain, x = model.get_submodule(MLP), 30 * torch.randn(1, 2048, 32).to(dtype)
+    plain.down_proj.scaling["default"] = torch.finfo(dtype).eps / 50
+    plain.down_proj.lora_B["default"].weight.data.normal_(0, plain.down_proj.weight.std().item())
+    plain.down_proj.lora_A["default"].weight.data.normal_(0, 0.5)
+
+    def effect(mlp):
+        adapted = mlp(x.to(mlp.up_proj.weight.dtype))
+        nn.init.zeros_(mlp.down_proj.lora_B["default"].weight)
+        return (adapted.double() - mlp(x.to(adapted.dtype))).flatten()
+
+    ours, exact = effect(fw.patch(copy.deepcopy(plain))), effect(copy.deepcopy(plain).double())
+    kept_by_us, kept_by_peft = (found.dot(exact).item() / exact.dot(exact).item() for found in (ours, effect(plain)))
+    assert kept_by_us == pytest.approx(1, abs=0.1)
+    assert kept_by_peft < 0.5
+
+
 class SeededDropout(nn.Module):
     def __init__(self, seed):
         super().__init__()
