@@ -70,7 +70,7 @@ def documents() -> dict[Path, str]:
     step_plots = bar_plots(machines, "steps", steps.headline)
     parts = {
         "headline jobs": readme.fine_tuning(folders[GPU]),
-        "headline steps": readme.full_batches({name: jobs for name, jobs in folders.items() if name != CPU}),
+        "headline steps": readme.full_batches(folders[GPU]),
         "headline CPU": readme.cpu(folders[CPU]),
         "families": families.families(),
         "generation": programs.generation(folders[GPU]),

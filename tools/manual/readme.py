@@ -66,16 +66,15 @@ def fine_tuning(jobs: Jobs) -> str:
     return plain(["job", "Unsloth", "`fw.patch(model)`", "speed-up"], lines)
 
 
-def full_batches(folders: dict[str, Jobs]) -> str:
-    def line(job: str, machine: str, row: Row) -> list[str]:
+def full_batches(jobs: Jobs) -> str:
+    def line(job: str, row: Row) -> list[str]:
         peers, ours, fastest = row["contenders"], our_runs(row), figures.fastest_peer(row, False)
         runs = peers.get("eager"), fastest, ours[None], peers.get("torchao"), ours.get("fp8-all")
         cells = [f"{run['step_ms']:,.0f} ms, {peak_gib(run):.0f} GiB" if run else "" for run in runs]
-        return [f"`{job}`", machine.upper(), *cells]
+        return [f"`{job}`", *cells]
 
-    header = ["model", "GPU", "eager", "fastest 16-bit peer", "fusewire", "torchao's fp8", 'fusewire `"fp8-all"`']
-    lines = [line(job, name, jobs[job][0]) for job in _FULL_BATCHES for name, jobs in folders.items() if job in jobs]
-    return plain(header, lines)
+    header = ["model", "eager", "fastest 16-bit peer", "fusewire", "torchao's fp8", 'fusewire `"fp8-all"`']
+    return plain(header, [line(job, jobs[job][0]) for job in _FULL_BATCHES])
 
 
 def cpu(jobs: Jobs) -> str:
