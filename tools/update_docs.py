@@ -76,9 +76,7 @@ def documents() -> dict[Path, str]:
         "generation": programs.generation(folders[GPU]),
         "growth": programs.growth(folders[GPU]),
         "longest row": programs.longest_row(folders[GPU]),
-        "jobs": "\n".join(
-            filter(None, [programs.first_update(folders[GPU]), _links(job_plots), fine_tuning.job_tables(machines)])
-        ),
+        "jobs": f"{programs.first_update(folders[GPU])}\n{_links(job_plots)}\n{fine_tuning.job_tables(machines)}",
         "steps": f"{_links(step_plots)}\n{steps.steps(machines)}\n{steps.steps_in_8_bits(machines)}",
         "operators": f"{operators.operators(machines)}\n{operators.loss_memory(machines)}",
         "experts": operators.experts(machines),

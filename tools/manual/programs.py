@@ -46,5 +46,5 @@ def longest_row(jobs: Jobs) -> str:
 
 
 def first_update(jobs: Jobs) -> str:
-    sentence = "From an empty cache, our first update in `{preset}` takes {seconds:.0f} s.\n"
-    return "".join(sentence.format_map(row) for row in jobs.get("first-update", []))
+    (row,) = jobs["first-update"]
+    return f"From an empty cache, our first update in `{row['preset']}` takes {row['seconds']:.0f} s.\n"
