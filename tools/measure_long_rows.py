@@ -48,10 +48,15 @@ def growth() -> Measure:
         model.zero_grad()
         return {"length": length, "padded": is_padded, "seconds": seconds, "GiB beside the weights": peak / GIB}
 
+    def median(length: int, is_padded: bool) -> dict[str, Any]:
+        """The first pass at a length also allocates its memory, which can take longer than a short row does."""
+        passes = [measured(length, is_padded) for _ in range(3)]
+        return sorted(passes, key=lambda row: row["seconds"])[1]
+
     # The longest pins the host's memory, which takes seconds once.
     for case in ((_SCALED_LENGTHS[0], False), (_SCALED_LENGTHS[0], True), (_SCALED_LENGTHS[1], True)):
         measured(*case)
-    return lambda: [measured(length, is_padded) for length in _SCALED_LENGTHS for is_padded in (False, True)]
+    return lambda: [median(length, is_padded) for length in _SCALED_LENGTHS for is_padded in (False, True)]
 
 
 def longest_rows() -> Measure:
