@@ -191,6 +191,31 @@ def test_padding_in_the_middle_a_callers_cache_hooks_and_shared_keys():
     assert_same_tokens(pair("gemma4_text"), outcome="the model's own code")
 
 
+def test_a_callers_cache_is_filled_where_transformers_does_not_mark_it():
+    """Older releases do not set `_is_user_defined`."""
+    both, inputs, caches = pair(), prompts(), [transformers.DynamicCache() for _ in range(2)]
+    name = "cache" if "cache" in both[1](inputs["input_ids"]) else "past_key_values"
+    unmarked = property(lambda cache: False, lambda cache, value: None)
+    with mock.patch.object(transformers.DynamicCache, "_is_user_defined", unmarked, create=True):
+        for model, cache in zip(both, caches, strict=True):
+            model.generate(**inputs, **GREEDY, **{name: cache})
+    torch.testing.assert_close(*[cache.layers[1].keys for cache in caches], rtol=1e-4, atol=1e-4)
+    assert "the caller passes its cache" in fw.explain(both[0]).last_generation
+
+
+def test_a_decoding_method_of_the_users_own_may_read_the_cache():
+    lengths = []
+
+    def decode(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
+        cache = inputs.get("cache", inputs.get("past_key_values"))
+        tokens = model._sample(input_ids, logits_processor, stopping_criteria, generation_config, **inputs)
+        lengths.append(cache.layers[1].keys.shape[2])
+        return tokens
+
+    assert_same_tokens(pair(), outcome="the model's own code", custom_generate=decode)
+    assert lengths == [15, 15]
+
+
 def test_the_prompts_padding_is_dropped():
     (patched, _), rows = pair(), []
     product = wide.product

@@ -69,6 +69,25 @@ def test_the_cache_that_it_makes_unasked_can_be_used():
     assert relative_error(*results) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_a_cache_of_an_unknown_class_is_filled_and_read(family):
+    class Wrapper:
+        def __init__(self, cache):
+            self.cache = cache
+
+        def __getattr__(self, name):
+            return getattr(self.cache, name)
+
+    ids, results = torch.arange(2, 18).view(2, 8), []
+    for model in twins(families.language_model(family)):
+        with torch.no_grad():
+            first = model(ids, use_cache=True)
+            cache = Wrapper(first["cache" if "cache" in first else "past_key_values"])
+            model(ids[:, :1], None, None, cache)
+            results.append(model(ids[:, 1:2], None, None, cache).logits)
+    assert relative_error(*results) < 1e-4
+
+
 def test_evaluation_and_generation_use_our_recurrence_too():
     patched, plain = (model.eval() for model in twins(families.language_model("qwen3_5_text")))
     inputs = {name: value for name, value in padding.batch(LEFT).items() if name != "labels"}

@@ -116,7 +116,7 @@ def _why_not_whole(lead: Lead, traits: set[Traits]) -> Refusal | None:
     first = lead.wishes.checkpointed[:1]
     withholds = [torch.is_grad_enabled() or libraries.checkpoints_in_call(type(b)) for b in first]
     if any(withholds) or not libraries.is_fresh_cache(cache):
-        return Refusal("it is given a cache that is not a new, plain one")
+        return Refusal("its blocks are given a cache that is not a new, plain one; use_cache=False does without one")
     scoring = unpadding.current.scoring
     if any(each.skips_cache for each in traits) and not (scoring is not None and scoring.can_put_off_the_cache()):
         return Refusal("only the model's own code can fill its cache; use_cache=False does without one")

@@ -18,8 +18,7 @@ from fusewire.patching.match import libraries
 
 _SLIDING = "create_sliding_window_causal_mask"
 _BUILDERS = ("create_causal_mask", _SLIDING)
-_CACHES = ("cache", "past_key_values")
-_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids", *_CACHES}
+_UNDERSTOOD = {"config", "inputs_embeds", "attention_mask", "position_ids", *libraries.CACHE_KEYWORDS}
 
 
 class Rule(NamedTuple):
@@ -76,7 +75,7 @@ def _built(builder: Callable[..., Any], slides: bool, /, *args: Any, **given: An
         return builder(**given)
     window = window if window < length else None
     # As in transformers, positions mark packed sequences only where there is neither a mask nor a cache.
-    packs = mask is None and all(given.get(name) is None for name in _CACHES)
+    packs = mask is None and all(given.get(name) is None for name in libraries.CACHE_KEYWORDS)
     positions = given.get("position_ids") if packs else None
     is_real = torch.ones((batch, length), dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
     starts = torch.zeros_like(is_real)
@@ -86,7 +85,7 @@ def _built(builder: Callable[..., Any], slides: bool, /, *args: Any, **given: An
     starts[:, 0] = True
 
     # With copies of what it reads, since the caller's tensors and the cache may have changed by then.
-    now: dict[str, Any] = {name: None for name in given if name in _CACHES} | {"config": config}
+    now: dict[str, Any] = {name: None for name in given if name in libraries.CACHE_KEYWORDS} | {"config": config}
     now["inputs_embeds"] = embeddings.new_empty(()).expand(embeddings.shape)
     now["position_ids"] = positions.clone() if is_packed else None  # type: ignore[union-attr]
     build = functools.partial(builder, **now, attention_mask=is_real if is_padded else None)
@@ -112,7 +111,7 @@ def _is_understood(builder: Callable[..., Any], given: dict[str, Any]) -> bool:
         shape.numel() > 0
         and (mask is None or (type(mask) is Tensor and mask.shape == shape))
         and (positions is None or (type(positions) is Tensor and positions.shape in (shape, (1, shape[1]))))
-        and all(given.get(name) is None or libraries.is_fresh_cache(given[name]) for name in _CACHES)
+        and all(given.get(name) is None or libraries.is_fresh_cache(given[name]) for name in libraries.CACHE_KEYWORDS)
         and getattr(config, "is_causal", True)
         and libraries.builds_plain_masks(builder, getattr(config, "_attn_implementation", None))
     )

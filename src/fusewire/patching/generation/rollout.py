@@ -98,7 +98,7 @@ class Rollout:
             return "a module has a hook, which might change the model between two tokens"
         if (loop := loop_of(owner)) is None or not loop.calls_all_in_a_row(owner, blocks.modules):
             return "the loop over its blocks does more than hand each one's result to the next"
-        reason = sampling.why_watched(cache) or fusion.why_watched()
+        reason = sampling.why_watched() or fusion.why_watched()
         if reason := reason or tokenwise.why_not(self._model, owner, blocks.modules, libraries.is_harmless):
             return reason
         if fusion.decoding.user.setdefault("rollout", self) is not self:

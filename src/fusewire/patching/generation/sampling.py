@@ -14,6 +14,11 @@ from fusewire.runtime.host_copy import HostCopy
 _CALLING = ("PrefixConstrainedLogitsProcessor", "UnbatchedClassifierFreeGuidanceLogitsProcessor")
 
 
+def _runs(frame: Any, name: str) -> bool:
+    """Whether the frame is that of this method of transformers' `GenerationMixin`."""
+    return frame.f_code.co_name == name and frame.f_globals.get("__name__") == "transformers.generation.utils"
+
+
 class Sampling:
     """One run of that loop, which calls the model once for the prompts and then once for each token."""
 
@@ -28,15 +33,18 @@ class Sampling:
     def of_caller(model: Any) -> "Sampling | None":
         frame: Any = sys._getframe(1)
         while frame is not None:
-            if frame.f_code.co_name == "_sample" and frame.f_globals.get("__name__") == "transformers.generation.utils":
+            if _runs(frame, "_sample"):
                 is_known = {"unfinished_sequences", "prefill_consumed"} <= set(frame.f_code.co_varnames)
                 return Sampling(frame) if is_known and frame.f_locals["self"] is model else None
             frame = frame.f_back
         return None
 
-    def why_watched(self, cache: Any) -> str | None:
+    def why_watched(self) -> str | None:
         """Why anyone could see the cache, or change the model, between two tokens."""
-        if self._config.return_dict_in_generate or getattr(cache, "_is_user_defined", False):
+        caller: Any = self._frame.f_back
+        if not _runs(caller, "generate"):
+            return "a decoding method that is not transformers' own runs its loop, and could read the cache"
+        if self._config.return_dict_in_generate or libraries.has_cache(caller.f_locals["kwargs"].values()):
             return "the caller passes its cache, or gets it back through return_dict_in_generate"
         if self._config.is_assistant or self._has_other_ranks:
             return "it assists another model, or keeps in step with other ranks"

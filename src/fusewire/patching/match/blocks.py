@@ -153,7 +153,9 @@ class BlockReader(ModuleReader):
             value: Value = literal(known)
             if isinstance(known, type):
                 value = Present(self.emit("parameter", f"{'args' if isinstance(key, int) else 'kwargs'}[{key!r}]").code)
-                self.caches |= {value.code: known} if libraries.is_cache(known) else {}
+                # A restated mixer would ignore a cache that is not noted here, so its keyword is enough.
+                if libraries.is_cache(known) or key in libraries.CACHE_KEYWORDS:
+                    self.caches[value.code] = known
                 self.mappings |= {value.code} if issubclass(known, Mapping) else set()
                 self.hidden = self.hidden or value.code * (key in (0, "hidden_states"))
             arguments.positional.append(value) if isinstance(key, int) else arguments.keywords.update({key: value})

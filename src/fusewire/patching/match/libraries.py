@@ -14,6 +14,7 @@ _KNOWN = ("torch.", "transformers.", "peft.", "bitsandbytes.")
 _READING = ("forward", "named_", "parameters", "buffers", "modules", "children", "get_", "keys", "values", "items")
 _CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container")
 ROUTER_LOGITS = "router_logits"
+CACHE_KEYWORDS = ("cache", "past_key_values")
 
 
 def _is(function: object, library: str, name: str) -> bool:
@@ -189,8 +190,9 @@ def only_places_tensors(module: nn.Module) -> bool:
 
 
 def is_cache(kind: object) -> bool:
+    """Some families have a class of their own that is no subclass of `Cache`."""
     return isinstance(kind, type) and any(
-        b.__name__ == "Cache" and b.__module__.startswith("transformers.") for b in kind.__mro__
+        b.__name__.endswith("Cache") and b.__module__.startswith("transformers.") for b in kind.__mro__
     )
 
 
