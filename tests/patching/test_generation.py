@@ -178,7 +178,7 @@ def test_what_it_cannot_serve_runs_the_models_own_code(options, reason):
     assert_same_tokens(pair(), outcome=reason, **options)
 
 
-def test_padding_in_the_middle_a_callers_cache_hooks_and_shared_keys():
+def test_padding_in_the_middle_a_callers_cache_and_hooks():
     assert_same_tokens(both := pair(), prompts(("110111", "111111")), "elsewhere than on the left")
     inputs, caches = prompts(), [transformers.DynamicCache() for _ in both]
     name = "cache" if "cache" in both[1](inputs["input_ids"]) else "past_key_values"
@@ -188,7 +188,15 @@ def test_padding_in_the_middle_a_callers_cache_hooks_and_shared_keys():
     for model in both:
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: -output)
     assert_same_tokens(both, outcome="has a hook")
+
+
+def test_the_shared_keys_of_gemma_4():
     assert_same_tokens(pair("gemma4_text"), outcome="the model's own code")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_a_hybrids_tokens_whichever_code_decodes(family):
+    assert_same_tokens(pair(family), outcome="")
 
 
 def test_a_callers_cache_is_filled_where_transformers_does_not_mark_it():

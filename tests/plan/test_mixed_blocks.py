@@ -244,7 +244,7 @@ def test_an_encoders_unknown_child_keeps_the_padding():
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_shared_keys_with_the_cache_that_the_model_makes_unasked(checkpoints):
+def test_gemma_4s_shared_keys_with_the_cache_that_the_model_makes_unasked(checkpoints):
     model, inputs = families.language_model("gemma4_text", use_cache=True), padding.batch()
     if checkpoints:
         model.gradient_checkpointing_enable()

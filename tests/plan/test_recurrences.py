@@ -122,7 +122,10 @@ def test_a_square_mask_hides_no_padding_from_a_recurrence(family, recurrent, ord
     inputs = padding.batch(LEFT)
     inputs["attention_mask"] = inputs["attention_mask"].bool()[:, None, None] & torch.ones(8, 8).tril().bool()
     assert_close_step(patched, plain, inputs)
-    assert did(patched, "unpad").startswith("kept any padding: its recurrent layers are not told")
+    # In transformers 5.4 a recurrent layer is given the square mask, so that a first one already refuses it.
+    is_given_it = order == 1 and transformers.__version__.startswith("5.4.")
+    reason = "its mask, window or boundaries are not" if is_given_it else "its recurrent layers are not told"
+    assert did(patched, "unpad").startswith(f"kept any padding: {reason}")
 
 
 def test_the_report_names_the_recurrence_and_does_not_call_its_convolution_unfused():

@@ -11,7 +11,13 @@ _REASONS = {
     r"test_families.*(Qwen3-Next|DeepSeek-V3)|test_models.*-vit\]": "other parts of this family are fused there",
     r"test_double_backward.*ModernBERT": "it cannot switch a ModernBERT to eager attention",
     r"own_recurrence_never_runs.*olmo_hybrid": "its OLMo Hybrid runs its own recurrence",
-    r"test_the_cache_that_it_makes_unasked_can_be_used": "its Qwen3.5 keeps padding on the left if it makes a cache",
+    r"test_the_cache_that_it_makes_unasked_can_be_used|test_outputs_after_a_small_change_of_the_blocks_raise": (
+        "its hybrids keep their padding if they make a cache"
+    ),
+    r"test_(greedy_tokens|on_the_kernels|a_first_call_in_inference_mode).*(qwen3_5|lfm2)": (
+        "its hybrids decode with their own code"
+    ),
+    r"test_after_a_vision_towers_prefill": "its Qwen2.5-VL decodes with its own code",
 }
 
 
