@@ -254,6 +254,11 @@ def test_gemma_4s_shared_keys_with_the_cache_that_the_model_makes_unasked(checkp
     torch.testing.assert_close(outputs.logits + 0, plain(**inputs).logits, rtol=1e-3, atol=1e-3)
 
 
+def test_gemma_4s_gradients_with_a_cache():
+    """In transformers 5.5.0 its shared keys travel in the cache, so its attention must be given that."""
+    assert_close_step(*twins(families.language_model("gemma4_text", use_cache=True)), padding.batch())
+
+
 def test_late_logits_of_a_child_that_rounds_otherwise_without_gradients():
     inputs = padding.batch(use_cache=False)
     found, expected = (model(**inputs).logits + 0 for model in twins(census.small_model("doge")))

@@ -391,6 +391,8 @@ class BlockReader(ModuleReader):
         reason = children.why_unknown(child)
         if reason is None and not (is_by_token or libraries.is_from_transformers(child)):
             reason = " runs code that is in no fused step, and might mix tokens"
+        if self.caches and libraries.shares_keys_through_its_cache(child):
+            reason = " shares keys with other blocks through the cache"
         if reason is not None or "*" in arguments.code:
             self.obstacle = f"{module.path}{reason}" if reason else self.obstacle
             raise Unreadable

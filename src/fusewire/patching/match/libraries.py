@@ -202,6 +202,12 @@ def is_fresh_cache(cache: Any) -> bool:
     return is_plain and not any(map(_holds_tensors, cache.layers))
 
 
+def shares_keys_through_its_cache(module: nn.Module) -> bool:
+    """As Gemma 4's attention does in transformers 5.5.0. Even a new cache then changes what it computes."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "shared_layers" in code.co_names
+
+
 def _holds_tensors(layer: Any) -> bool:
     """A recurrent layer keeps its states in dictionaries."""
     values = [item for value in vars(layer).values() for item in (value.values() if type(value) is dict else [value])]
