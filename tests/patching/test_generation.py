@@ -178,13 +178,17 @@ def test_what_it_cannot_serve_runs_the_models_own_code(options, reason):
     assert_same_tokens(pair(), outcome=reason, **options)
 
 
-def test_padding_in_the_middle_a_callers_cache_and_hooks():
-    assert_same_tokens(both := pair(), prompts(("110111", "111111")), "elsewhere than on the left")
+def assert_a_callers_cache_is_filled(both):
     inputs, caches = prompts(), [transformers.DynamicCache() for _ in both]
     name = "cache" if "cache" in both[1](inputs["input_ids"]) else "past_key_values"
     for model, cache in zip(both, caches, strict=True):
         model.generate(**inputs, **GREEDY, **{name: cache})
     torch.testing.assert_close(*[cache.layers[1].keys for cache in caches], rtol=1e-4, atol=1e-4)
+
+
+def test_padding_in_the_middle_a_callers_cache_and_hooks():
+    assert_same_tokens(both := pair(), prompts(("110111", "111111")), "elsewhere than on the left")
+    assert_a_callers_cache_is_filled(both)
     for model in both:
         model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: -output)
     assert_same_tokens(both, outcome="has a hook")
@@ -201,13 +205,9 @@ def test_a_hybrids_tokens_whichever_code_decodes(family):
 
 def test_a_callers_cache_is_filled_where_transformers_does_not_mark_it():
     """Older releases do not set `_is_user_defined`."""
-    both, inputs, caches = pair(), prompts(), [transformers.DynamicCache() for _ in range(2)]
-    name = "cache" if "cache" in both[1](inputs["input_ids"]) else "past_key_values"
-    unmarked = property(lambda cache: False, lambda cache, value: None)
+    both, unmarked = pair(), property(lambda cache: False, lambda cache, value: None)
     with mock.patch.object(transformers.DynamicCache, "_is_user_defined", unmarked, create=True):
-        for model, cache in zip(both, caches, strict=True):
-            model.generate(**inputs, **GREEDY, **{name: cache})
-    torch.testing.assert_close(*[cache.layers[1].keys for cache in caches], rtol=1e-4, atol=1e-4)
+        assert_a_callers_cache_is_filled(both)
     assert "the caller passes its cache" in fw.explain(both[0]).last_generation
 
 

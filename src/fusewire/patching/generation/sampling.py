@@ -1,12 +1,11 @@
 """What transformers' loop for sampling and greedy search will do with the model, as its frame shows."""
 
-import sys
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
-from fusewire.patching.match import libraries
+from fusewire.patching.match import callers, libraries
 from fusewire.runtime import randomness
 from fusewire.runtime.host_copy import HostCopy
 
@@ -14,9 +13,9 @@ from fusewire.runtime.host_copy import HostCopy
 _CALLING = ("PrefixConstrainedLogitsProcessor", "UnbatchedClassifierFreeGuidanceLogitsProcessor")
 
 
-def _runs(frame: Any, name: str) -> bool:
+def _runs(frame: FrameType, name: str) -> bool:
     """Whether the frame is that of this method of transformers' `GenerationMixin`."""
-    return frame.f_code.co_name == name and frame.f_globals.get("__name__") == "transformers.generation.utils"
+    return frame.f_code.co_name == name and callers.home_of(frame) == "transformers.generation.utils"
 
 
 class Sampling:
@@ -31,12 +30,10 @@ class Sampling:
 
     @staticmethod
     def of_caller(model: Any) -> "Sampling | None":
-        frame: Any = sys._getframe(1)
-        while frame is not None:
+        for frame in callers.frames():
             if _runs(frame, "_sample"):
                 is_known = {"unfinished_sequences", "prefill_consumed"} <= set(frame.f_code.co_varnames)
                 return Sampling(frame) if is_known and frame.f_locals["self"] is model else None
-            frame = frame.f_back
         return None
 
     def why_watched(self) -> str | None:

@@ -10,6 +10,7 @@ from fusewire.patching import state
 from fusewire.patching.loss.fusions import HEAD, HeadCallFusion, HeadFusion, LossFusion
 from fusewire.patching.loss.logits import WATCHING_GRADIENTS
 from fusewire.patching.match import layers
+from fusewire.patching.match.libraries import names_in_forward
 from fusewire.patching.state import State
 
 _LABELS = ("labels", "targets", "target")
@@ -40,10 +41,12 @@ def match_all(states: dict[nn.Module, State]) -> None:
             own.left = f"its loss is not fused, since {path} is not a plain linear layer, or has an offload hook"
         elif not _has_cross_entropy(module):
             own.left = "its loss is not fused, since its forward shows no cross-entropy"
-        elif _names(module) & {*WATCHING_GRADIENTS, "Tensor", "is_tensor"}:
+        elif names_in_forward(module) & {*WATCHING_GRADIENTS, "Tensor", "is_tensor"}:
             own.left = "its loss is not fused, since its forward may look at the logits' type or gradient"
         else:
-            own.fusions["forward"] = LossFusion(path.split("."), *labels, "CrossEntropyLoss" in _names(module))
+            own.fusions["forward"] = LossFusion(
+                path.split("."), *labels, "CrossEntropyLoss" in names_in_forward(module)
+            )
             states[head].fusions |= {"forward": HeadFusion(), "_call_impl": HeadCallFusion()}
             states[head].apart = HEAD
 
@@ -73,9 +76,7 @@ def _head_path(module: nn.Module, states: dict[nn.Module, State]) -> str | None:
     return outermost[-1] if outermost else None
 
 
-def _names(module: nn.Module) -> set[str]:
-    return set(inspect.unwrap(type(module).forward).__code__.co_names)
-
-
 def _has_cross_entropy(module: nn.Module) -> bool:
-    return bool(_LOSS_NAMES & _names(module)) or any(type(m) is nn.CrossEntropyLoss for m in module.children())
+    return bool(_LOSS_NAMES & names_in_forward(module)) or any(
+        type(m) is nn.CrossEntropyLoss for m in module.children()
+    )

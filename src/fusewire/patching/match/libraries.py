@@ -23,6 +23,12 @@ def _is(function: object, library: str, name: str) -> bool:
     return is_function and function.__globals__.get("__name__", "").partition(".")[0] == library  # type: ignore[attr-defined]
 
 
+def names_in_forward(module: nn.Module) -> set[str]:
+    """The globals and attributes that its forward names, inside any decorators."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return set() if code is None else set(code.co_names)
+
+
 def has_genuine_forward(kind: type) -> bool:
     """Whether its forward is written in its library, beside one of its classes. So must any wrappers around it be."""
     function: Any = kind.forward  # type: ignore[attr-defined]
@@ -204,8 +210,7 @@ def is_fresh_cache(cache: Any) -> bool:
 
 def shares_keys_through_its_cache(module: nn.Module) -> bool:
     """As Gemma 4's attention does in transformers 5.5.0. Even a new cache then changes what it computes."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "shared_layers" in code.co_names
+    return "shared_layers" in names_in_forward(module)
 
 
 def _holds_tensors(layer: Any) -> bool:

@@ -22,7 +22,7 @@ _PICKS_LAST_TOKEN = "pooled_logits = logits[torch.arange(batch_size, device=logi
 # Each of these holds a value for every position, padded ones too.
 _BY_POSITION = {"transformer_outputs", "hidden_states", "logits"}
 # These are None unless the call asks for them, and a call that does keeps its padding.
-_ASKED_FOR = {"cache", "past_key_values", "hidden_states", "attentions"}
+_ASKED_FOR = {*libraries.CACHE_KEYWORDS, "hidden_states", "attentions"}
 
 
 class Pooling(NamedTuple):
